@@ -1,6 +1,6 @@
-"""A long job file: how soon it starts, whether memory levels off, and the scheduler's ceiling.
+"""A long job file: how soon it starts, resumes and redoes, whether memory levels off, and the scheduler's ceiling.
 
-`start` and `ceiling` want a quiet machine. `memory` does not, and takes minutes.
+`start`, `resume` and `ceiling` want a quiet machine. `memory` does not, and takes minutes.
 """
 
 import argparse
@@ -19,8 +19,10 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
 import psutil
 
 from sdnet import Options
+from sdnet.farm.jobfile import read_jobs
 from sdnet.jobs import JobQueue
 from sdnet_proto.sizes import MIB
+from support.painter import farm as paint
 from support.simulated import SimulatedPipeline, SimulatedWorker
 from support.workers import KEY, Worker, start_workers
 
@@ -61,6 +63,24 @@ def start(workers, _):
         print(f"{ROWS:,} rows on two workers {state}: the first picture is saved after {seconds:.2f} s")
 
 
+def resume(workers, _):
+    """The folder is filled with plain colours, since drawing it would take an hour. The rejects are really drawn."""
+
+    def timed(what, *words):
+        began = time.perf_counter()
+        subprocess.run([sys.executable, "-m", "sdnet", *words], check=True, capture_output=True)
+        print(f"{what}: {time.perf_counter() - began:.2f} s", flush=True)
+
+    with tempfile.TemporaryDirectory() as name:
+        jobs, out = Path(name, "jobs.csv"), Path(name, "out")
+        jobs.write_text("prompt,output\n" + "".join(f"a red house {row},P{row}\n" for row in range(ROWS)))
+        paint(out, read_jobs(jobs, Options(model="demo", steps=1, width=64, height=64)))
+        flags = ["-m", "demo", "--steps=1", "-W64", "-H64", *(f"--worker={worker.address}" for worker in workers)]
+        timed(f"resuming {ROWS:,} finished rows", "farm", jobs, "-o", out, *flags)
+        timed("rejecting 20 of them", "pick", out, "--reject", *(f"P{row}" for row in range(0, ROWS, ROWS // 20)))
+        timed("redoing those", "redo", out)
+
+
 def memory(workers, pictures):
     print(
         f"{'pictures':>9}{'coordinator':>13}" + "".join(f"{'worker ' + w.name:>13}" for w in workers), "(MiB resident)"
@@ -95,7 +115,7 @@ def ceiling(pictures):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", metavar="start|ceiling|memory", default=["start", "ceiling"])
+    parser.add_argument("parts", nargs="*", metavar="start|resume|ceiling|memory", default=["start", "ceiling"])
     parser.add_argument("--pictures", type=int, default=1000)
     args = parser.parse_args()
     os.environ.update(SDNET_KEY=KEY, SDNET_INTERFACE="127.0.0.1", SDNET_PROBE_SECONDS="0")
@@ -104,7 +124,7 @@ def main():
             ceiling(3 * args.pictures)
             continue
         with start_workers(*(Worker(name=name, args=["-t", 1]) for name in "ab")) as workers:
-            {"start": start, "memory": memory}[part](workers, args.pictures)
+            {"start": start, "resume": resume, "memory": memory}[part](workers, args.pictures)
 
 
 if __name__ == "__main__":

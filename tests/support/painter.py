@@ -1,6 +1,7 @@
 """A farm engine that paints each picture one colour from its prompt and seed."""
 
 import io
+import json
 import zlib
 from concurrent.futures import Future
 
@@ -10,8 +11,9 @@ from sdnet import Options, SdnetError
 from sdnet.cluster import NoWorker
 from sdnet.families import ModelError
 from sdnet.farm.batch import BatchListener, run_batch
-from sdnet.farm.engine import FinishedPng
+from sdnet.farm.engine import FinishedFile
 from sdnet.farm.jobfile import JobRow
+from sdnet.pictures.writing import FORMATS
 
 
 class Painter(BatchListener):
@@ -31,8 +33,10 @@ class Painter(BatchListener):
         if options.prompt == "black":
             future.set_exception(SdnetError("not finite"))
         else:
-            Image.new("RGB", (8, 8), zlib.crc32(repr(self.asked[-1]).encode()) >> 8).save(file, "PNG")
-            future.set_result(FinishedPng(file.getvalue(), ("painter",), 0.1))
+            Image.new("RGB", (8, 8), zlib.crc32(repr(self.asked[-1]).encode()) >> 8).save(
+                file, options.output_format, quality=options.quality
+            )
+            future.set_result(FinishedFile(file.getvalue(), ("painter",), 0.1))
         return future
 
     def failed(self, line, message):
@@ -48,7 +52,17 @@ def jobs(*rows, **defaults):
         yield JobRow(line, Options(**{**defaults, **row}), output)
 
 
-def farm(folder, rows, painter=None):
+def manifest(folder):
+    return json.loads((folder / "manifest.json").read_text(encoding="utf-8"))
+
+
+def pictures(folder):
+    """Each picture's bytes by its path in the folder, with those in earlier/."""
+    files = (path for path in folder.rglob("*") if path.suffix.lower() in FORMATS and "contact-sheet" not in path.name)
+    return {path.relative_to(folder).as_posix(): path.read_bytes() for path in files}
+
+
+def farm(folder, rows, painter=None, redo=False):
     painter = painter or Painter()
-    painter.tally = run_batch(rows, folder, lambda: painter, painter)
+    painter.tally = run_batch(rows, folder, lambda: painter, painter, redo=redo)
     return painter

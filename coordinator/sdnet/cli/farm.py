@@ -6,12 +6,15 @@ import argparse
 import itertools
 import json
 import logging
+import os
+import shlex
 import signal
 import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from os.path import expanduser
 from pathlib import Path
 
@@ -21,7 +24,8 @@ from sdnet.context import Context, active_context
 from sdnet.farm.batch import BatchListener, BatchTotals, explained, run_batch
 from sdnet.farm.engine import FarmEngine, LocalEngine
 from sdnet.farm.jobfile import BadRow, JobRow, read_jobs
-from sdnet.options import Options
+from sdnet.farm.last_command import LastCommand, last_command, remember
+from sdnet.library.marks import EARLIER, is_farm_folder
 from sdnet.options.expansion import picture_count
 from sdnet.planning.reasons import format_seconds
 from sdnet_proto.errors import SdnetError
@@ -30,6 +34,7 @@ log = logging.getLogger(__name__)
 
 SOME_ROWS_FAILED = 1
 REPEATS_SHOWN = 20  # of one message in a row; the manifest has them all
+NAMES_SHOWN = 3
 COUNT_AFTER_SECONDS = 2.0  # counting the rows would slow the first picture
 
 
@@ -37,6 +42,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("jobs", metavar="JOBS", help="a text file of prompts, a CSV or JSON Lines; a row may set any option below")
     add("-o", "--output", required=True, metavar="FOLDER", help="for the pictures; the same command resumes there")
+    add("--name", metavar="TEMPLATE", help="for rows with no output, such as {sku}.jpg or {seed}-{prompt}")
+    add("--redo", action="store_true", help="draw only the rejected pictures, with new seeds; see `sdnet pick`")
     add("--engine", choices=("local", "ray"), default="local", help="the workers within reach, or a Ray cluster")
     add("--ray-address", metavar="ADDRESS", help="of the Ray cluster (default: start one on this machine)")
     add("--json", action="store_true", help="print the totals as JSON")
@@ -52,12 +59,42 @@ def _pictures_of(row: JobRow | BadRow) -> int:
     return 1
 
 
+class _CommandToRepeat:
+    """Keeps the command for `sdnet redo`, once it has shown that it is not mistyped."""
+
+    def __init__(self, words: list[str], jobs: Path, folder: Path) -> None:
+        self.identity = ""
+        self._words = [word for word in words if word not in ("--json", "--redo")]
+        is_stream = not jobs.is_file() or os.path.abspath(jobs).startswith(("/dev/stdin", "/dev/fd/", "/proc/"))
+        self._jobs = None if is_stream else os.path.abspath(jobs)
+        self._folder = folder
+        self._is_saved = False
+
+    def note(self, totals: BatchTotals, *, has_ended: bool = False) -> None:
+        if self._is_saved or not (totals.drawn or totals.replaced or (has_ended and self._fits_the_folder(totals))):
+            return
+        self._is_saved = True
+        try:
+            remember(self._folder, LastCommand(self.identity, os.getcwd(), self._words, self._jobs))
+        except OSError as error:
+            log.warning("the command cannot be saved for `sdnet redo`: %s", error)
+
+    def _fits_the_folder(self, totals: BatchTotals) -> bool:
+        if totals.kept <= totals.postponed + len(totals.protected):
+            return False
+        is_exact = not (totals.failed or totals.postponed or totals.protected or totals.unlisted_rejects)
+        return is_exact or last_command(self._folder, self.identity) is None
+
+
 class _FarmProgress(BatchListener):
     """It shows a bar on a terminal, and otherwise logs a line now and then."""
 
-    def __init__(self, jobs: Path, defaults: Options) -> None:
+    def __init__(
+        self, jobs: Path, read_rows: Callable[[], Iterator[JobRow | BadRow]], command: _CommandToRepeat
+    ) -> None:
         self._jobs = jobs
-        self._defaults = defaults
+        self._read_rows = read_rows
+        self._command = command
         self._total: int | None = None
         self._start = time.monotonic()
         self._due = self._start + LINE_SECONDS
@@ -72,10 +109,13 @@ class _FarmProgress(BatchListener):
 
     def _count(self, context: Context) -> None:
         with context.active(), suppress(Exception):  # the run itself meets the same problem, and reports it
-            rows = read_jobs(self._jobs, self._defaults)
-            self._total = sum(map(_pictures_of, rows))
+            self._total = sum(map(_pictures_of, self._read_rows()))
+
+    def opened(self, identity: str) -> None:
+        self._command.identity = identity
 
     def progress(self, totals: BatchTotals, activity: Callable[[], str]) -> None:
+        self._command.note(totals)
         done = totals.drawn + totals.kept + totals.failed
         now = time.monotonic()
         if self._bar is not None:
@@ -163,13 +203,19 @@ def _run(args: argparse.Namespace) -> int:
     jobs = Path(expanduser(args.jobs))
     folder = Path(expanduser(args.output))
     defaults = flags.read_options(args).updated({"output": None})
-    rows = iter(read_jobs(jobs, defaults))
+    if args.redo and not is_farm_folder(folder):
+        raise SdnetError(f"no farm has drawn in {folder}, so there is nothing to redo; leave out --redo, or mend -o")
+    read_rows = partial(read_jobs, jobs, defaults, args.name)
+    rows = read_rows()
     first = list(itertools.islice(rows, 1))  # a file that cannot be read leaves no folder behind
 
     with shown_progress(), _unwinding_on_signals():
-        progress = _FarmProgress(jobs, defaults)
+        command = _CommandToRepeat(args.words, jobs, folder)
+        progress = _FarmProgress(jobs, read_rows, command)
         try:
-            totals = run_batch(itertools.chain(first, rows), folder, lambda: _open_engine(args), progress)
+            open_engine = partial(_open_engine, args)
+            totals = run_batch(itertools.chain(first, rows), folder, open_engine, progress, redo=args.redo)
+            command.note(totals, has_ended=True)
             progress.progress(totals, str)
         except (KeyboardInterrupt, SystemExit):
             log.info("the finished pictures are kept, and the same command draws the rest")
@@ -177,10 +223,39 @@ def _run(args: argparse.Namespace) -> int:
         finally:
             progress.close()
 
-    if totals.manifest is None:
+    _advise(totals, folder, redo=args.redo)
+    if totals.postponed and not (totals.drawn or totals.kept):
+        raise SdnetError(f"no row of {jobs.name} has a picture in {folder}; give the job file and flags that drew it")
+    if not (totals.drawn or totals.kept):
         raise SdnetError(f"no row of {jobs.name} could be drawn")
     _report(totals, time.monotonic() - start, as_json=args.json)
     return SOME_ROWS_FAILED if totals.failed else 0
+
+
+def _some(names: list[str]) -> str:
+    more = f" and {len(names) - NAMES_SHOWN} more" if len(names) > NAMES_SHOWN else ""
+    return ", ".join(names[:NAMES_SHOWN]) + more
+
+
+def _advise(totals: BatchTotals, folder: Path, *, redo: bool) -> None:
+    typed = shlex.quote(str(folder))
+    if totals.protected:
+        log.warning(
+            "marked as kept, and so not replaced though the row or a flag has changed: %s. "
+            "`sdnet pick %s --clear NAME` lets the next run replace one",
+            _some(totals.protected),
+            typed,
+        )
+    if redo and totals.unlisted_rejects:
+        log.warning("not redone, since no good row of the job file asks for them: %s", _some(totals.unlisted_rejects))
+    if totals.postponed:
+        log.info("new, changed or missing pictures that wait for a run without --redo: %d", totals.postponed)
+    if totals.replaced:
+        log.info("pictures that were replaced, and are now in %s: %d", folder / EARLIER, totals.replaced)
+    if totals.rejects and not redo:
+        log.info("marked as rejected: %s. `sdnet redo %s` draws them with new seeds", _some(totals.rejects), typed)
+    if redo and not (totals.drawn or totals.rejects or totals.unlisted_rejects):
+        log.info("no picture is marked as rejected; `sdnet pick %s --reject NAME` marks one", typed)
 
 
 def _report(totals: BatchTotals, seconds: float, *, as_json: bool) -> None:
@@ -191,4 +266,5 @@ def _report(totals: BatchTotals, seconds: float, *, as_json: bool) -> None:
     log.info("%s, %d already there, %d failed; see %s", drawn, totals.kept, totals.failed, totals.manifest)
     if as_json:
         counts = {"drawn": totals.drawn, "kept": totals.kept, "failed": totals.failed, "workers": totals.by_worker}
-        print(json.dumps({**counts, "seconds": round(seconds, 3), "manifest": str(totals.manifest)}))
+        marks = {"replaced": totals.replaced, "protected": len(totals.protected), "rejects": len(totals.rejects)}
+        print(json.dumps({**counts, **marks, "seconds": round(seconds, 3), "manifest": str(totals.manifest)}))

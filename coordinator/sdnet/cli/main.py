@@ -48,6 +48,8 @@ COMMANDS = {
     "key": Command("sdnet.cli.key", "Print the cluster's key, making one if there is none."),
     "join": Command("sdnet.cli.join", "Join this machine's cluster with another device's, by its key."),
     "farm": Command("sdnet.cli.farm", "Draw every row of a job file, over all workers."),
+    "pick": Command("sdnet.cli.pick", "Mark a farm's pictures as kept or rejected, or go back to an earlier one."),
+    "redo": Command("sdnet.cli.redo", "Draw a farm's rejected pictures again, with new seeds and under their names."),
     "serve": Command("sdnet.cli.serve", "Serve the web page, and A1111's and OpenAI's APIs."),
 }
 USER_ERROR = 2
@@ -156,7 +158,7 @@ def _set_up_logging(verbosity: int) -> None:
         logging.getLogger(package).setLevel(logging.DEBUG if verbosity else logging.INFO)
 
 
-def _run(name: str, words: Sequence[str]) -> int:
+def run_command(name: str, words: Sequence[str]) -> int:
     from sdnet.cli import saved  # imported late, so that `sdnet --help` answers at once
 
     command = COMMANDS[name]
@@ -174,6 +176,7 @@ def _run(name: str, words: Sequence[str]) -> int:
         args = parser.parsed(words)
     else:
         args = parser.parsed_over(words, saved.words_for(name, list(COMMANDS), parser._option_string_actions))
+    args.words = words
     _set_up_logging(args.verbose)
     return int(getattr(module, command.run)(args))
 
@@ -196,7 +199,7 @@ def _main(words: list[str]) -> int:
         if words[0] not in COMMANDS:
             hint = _suggestion(words[0], list(COMMANDS)) or " To draw a picture, put 'generate' before it."
             raise SdnetError(f"{words[0][:80]!r} is not a command.{hint} The commands are {', '.join(COMMANDS)}.")
-        code = _run(words[0], words[1:])
+        code = run_command(words[0], words[1:])
         sys.stdout.flush()
         return code
     except BrokenPipeError:

@@ -2,49 +2,53 @@
 
 from __future__ import annotations
 
-import errno
+import json
 import logging
 import queue
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
 
 from cachetools import LRUCache
 
 from sdnet.cluster import NoWorker
 from sdnet.families import ModelError
-from sdnet.farm.contact_sheets import earlier_sheets, write_contact_sheets
-from sdnet.farm.engine import FarmEngine, FinishedPng
+from sdnet.farm.engine import FarmEngine, FinishedFile
+from sdnet.farm.folder import FarmFolder, opened_folder
 from sdnet.farm.jobfile import BadRow, JobRow
-from sdnet.farm.journal import Claim, Journal, JournalError, WantedPicture
-from sdnet.farm.manifest import listed_before, write_manifest
-from sdnet.farm.ownership import is_copy_of
+from sdnet.farm.journal import JournalError, Picture
+from sdnet.farm.manifest import JobFile
+from sdnet.farm.picture_names import without_ending
 from sdnet.farm.pinned_files import PinnedFiles
-from sdnet.farm.row_expansion import expand_row
+from sdnet.farm.plans import Action, Claim, Plan, Planner
+from sdnet.farm.row_expansion import WantedPicture, expand_row
+from sdnet.farm.tasks import Grid, Task
+from sdnet.library.marks import Verdict
 from sdnet.options import FieldKind, Options, files_of
-from sdnet.options.expansion import Series, random_seed
-from sdnet.pictures import encode_picture, read_picture
-from sdnet.pictures.writing import write_if_absent
+from sdnet.pictures import encode_picture, read_metadata, read_raster
 from sdnet.remote import WorkerUnreachable
-from sdnet_proto.errors import SdnetError
-from sdnet_proto.storage import write_atomically
+from sdnet_proto.errors import Problem, SdnetError, error_from
 
 TICK_SECONDS = 0.25
 _MAX_BAD_MODELS = 256
-_BAD_NAME = (errno.ENAMETOOLONG, errno.EINVAL, errno.EILSEQ)  # the disk refuses this name, and would take another
+_NOT_DRAWN = "not drawn yet; a run without --redo draws it"
 log = logging.getLogger(__name__)
 
 
 @dataclass
 class BatchTotals:
     drawn: int = 0
-    kept: int = 0  # finished by an earlier run
+    kept: int = 0  # finished by an earlier run, whatever their verdict
     failed: int = 0
+    replaced: int = 0  # moved to earlier/
+    postponed: int = 0  # new or edited, and left alone by a redo
+    protected: list[str] = field(default_factory=list)  # marked as kept, though their rows have changed
+    rejects: list[str] = field(default_factory=list)  # still marked as rejected at the end
+    unlisted_rejects: list[str] = field(default_factory=list)  # those that no row asks for
     by_worker: dict[str, int] = field(default_factory=dict)
     manifest: Path | None = None
 
@@ -52,27 +56,14 @@ class BatchTotals:
 class BatchListener:
     """Its methods are called on the thread that runs the batch."""
 
+    def opened(self, identity: str) -> None:
+        """The folder is locked. `identity` tells its journal from any other."""
+
     def progress(self, totals: BatchTotals, activity: Callable[[], str]) -> None:
         """This is called after each picture, and a few times a second."""
 
     def failed(self, line: int, message: str) -> None:
         """A row, or one picture of it, cannot be drawn. The rest go on."""
-
-
-@dataclass
-class _PendingGrid:
-    """The grid of a row with `vary`. It is made when the last of its pictures is there."""
-
-    line: int
-    series: Series
-    files: dict[int, Path | None] = field(default_factory=dict)  # by claim, in order; None for one that failed
-    waiting: int = 0
-    claim: Claim | None = None  # made after those of its pictures
-
-
-class _SavedPicture(NamedTuple):
-    drawn: FinishedPng
-    written: bool  # False if another file has taken its name
 
 
 def explained(error: BaseException) -> str:
@@ -95,38 +86,35 @@ def _prompts_may_name_files(options: Options) -> bool:
     return bool(options.embd_dir or options.prompt_files or "<" in options.prompt + options.negative_prompt)
 
 
-def _write(path: Path, png: bytes) -> bool:
-    """Write a picture, or return False if another file has its name."""
-    try:
-        if not is_copy_of(path, png):
-            return write_if_absent(path, png)
-        write_atomically(path, png)
-    except OSError as error:
-        kind = SdnetError if error.errno in _BAD_NAME else JournalError
-        raise kind(f"cannot write {path}: {error.strerror}") from error
-    return True
-
-
 class _BatchRun:
-    def __init__(self, journal: Journal, open_engine: Callable[[], FarmEngine], listener: BatchListener) -> None:
+    def __init__(
+        self, folder: FarmFolder, open_engine: Callable[[], FarmEngine], listener: BatchListener, redo: bool
+    ) -> None:
         self.totals = BatchTotals()
-        self._journal = journal
+        self.job_file: JobFile | None = None
+        self._folder = folder
+        self._journal = folder.journal
+        self._listing = folder.listing
+        self._planner = Planner(folder.journal, folder.delivery, folder.verdicts, redo=redo)
+        self._redo = redo
         self._open_engine = open_engine
         self._listener = listener
         self._engine: FarmEngine | None = None
-        self._outcomes: queue.SimpleQueue[tuple[int, Claim, _SavedPicture | BaseException]] = queue.SimpleQueue()
-        self._unrecorded: dict[Claim, _SavedPicture] = {}  # Ctrl-C may come after one has left the queue
+        self._outcomes: queue.SimpleQueue[tuple[Task, tuple[Picture, FinishedFile] | BaseException]]
+        self._outcomes = queue.SimpleQueue()
         self._unfinished = 0
         self._reported_at = 0.0
-        self._pinned_files = PinnedFiles(journal)
-        self._file_lists: dict[int, Callable[[], str]] = {}  # by claim, until it is settled
-        self._grids: dict[int, _PendingGrid] = {}  # by the claims that they wait for
+        self._pinned_files = PinnedFiles(folder.journal)
+        self._put_off: list[Task] = []  # until every row has claimed its own picture
+        self._repeated_names: dict[str, int] = {}  # with the line that was refused for repeating each
         # Looking for a model that is not there can take seconds, and ten thousand rows may name it.
-        self._bad_models: LRUCache[tuple[object, ...], str] = LRUCache(_MAX_BAD_MODELS)
+        self._bad_models: LRUCache[tuple[object, ...], Problem] = LRUCache(_MAX_BAD_MODELS)
 
     def run(self, rows: Iterable[JobRow | BadRow]) -> None:
         try:
             unreadable = self._begin_all(iter(rows))
+            if not unreadable:  # The rows that were not read may own the pictures that these would replace.
+                self._begin_put_off()
             if self._engine:
                 self._engine.drain()
             while self._unfinished:
@@ -149,198 +137,270 @@ class _BatchRun:
                 return error
             if row is None:
                 return None
-            if isinstance(row, BadRow):
-                self._refuse(row.line, row.message)
-            else:
+            if isinstance(row, JobRow):
                 self._begin_row(row)
+                continue
+            if row.output:
+                self._repeated_names[without_ending(row.output).casefold()] = row.line
+            self._refuse(row.line, row.columns, row.message)
 
     def _begin_row(self, row: JobRow) -> None:
+        self.job_file = row.job_file
         try:
             expanded = expand_row(row, self._journal)
         except JournalError:
             raise
         except Exception as error:
-            self._refuse(row.line, explained(error))
+            self._refuse(row.line, row.columns, explained(error) + row.advice(error))
             return
-        grid = _PendingGrid(row.line, expanded.series) if expanded.grid else None
-        for options, wanted in expanded.pictures:
-            self._collect(wait=False)
-            while self._engine and self._unfinished >= self._engine.capacity:
-                self._collect(wait=True)
-            self._begin_picture(options, wanted, grid)
+        grid = Grid(expanded.series) if expanded.grid else None
+        for wanted in expanded.pictures:
+            task = self._claimed(row, wanted, grid)
+            if grid:
+                grid.cells.append(task)
+            self._begin_or_put_off(task)
         if grid and expanded.grid:
-            grid.claim = self._journal.claim(expanded.grid, 0)
-            self._write_grid(grid)
+            grid.task = self._claimed(row, expanded.grid, grid)
+            self._begin_or_put_off(grid.task, after=grid.cells)
 
-    def _begin_picture(self, options: Options, wanted: WantedPicture, grid: _PendingGrid | None) -> None:
-        claim = self._journal.claim(wanted, options.seed if options.seed >= 0 else random_seed())
-        if grid:
-            self._grids[claim.row] = grid
-            grid.files[claim.row] = None
-            grid.waiting += 1
-        options = self._journal.earlier_rules.for_picture(claim.picture, options)
-        options, used = self._pinned_files.resolve(options, claim.files)
-        self._file_lists[claim.row] = partial(self._pinned_files.pin, options, used)
-        if claim.finished:
-            self._note_files(claim)
-            self.totals.kept += 1
-            self._settle(claim, claim.path)
+    def _claimed(self, row: JobRow, wanted: WantedPicture, grid: Grid | None) -> Task:
+        claim = Claim(self._listing.add(wanted.line, wanted.caption.prompt, wanted.columns, grid=wanted.grid), wanted)
+        self._planner.claim_own(claim)
+        return Task(row, claim, grid)
+
+    def _begin_or_put_off(self, task: Task, after: Iterable[Task] = ()) -> None:
+        if any(each.plan is None for each in after) or self._planner.must_wait(task.claim):
+            self._put_off.append(task)
+            self._collect(wait=False)
         else:
-            self._submit(wanted.line, claim, options)
+            self._begin(task)
 
-    def _submit(self, line: int, claim: Claim, options: Options) -> None:
-        model = _model_key(options)
-        if model in self._bad_models:
-            self._fail_picture(line, claim, self._bad_models[model])
-            return
-        self._engine = self._engine or self._open_engine()
+    def _begin_put_off(self) -> None:
+        for task in self._put_off:
+            if task.claim.own is None:
+                self._planner.claim_own(task.claim, of_any_type=True)
+        self._put_off.reverse()
+        while self._put_off:
+            self._begin(self._put_off.pop())
+
+    def _begin(self, task: Task) -> None:
+        self._collect(wait=False)
+        while self._engine and self._unfinished >= self._engine.capacity:
+            self._collect(wait=True)
+        task.plan = plan = self._planned(task)
+        if plan.action is Action.DRAW and not task.claim.wanted.grid:
+            self._engine = self._engine or self._open_engine()
         try:
-            future = self._engine.draw(options if options.seed == claim.seed else replace(options, seed=claim.seed))
-        except (NoWorker, WorkerUnreachable):
+            self._carry_out(task, plan)
+        except (NoWorker, WorkerUnreachable, JournalError):
             raise
         except Exception as error:
-            message = explained(error)
-            if isinstance(error, ModelError) and not _prompts_may_name_files(options):
-                self._bad_models[model] = message
-            self._fail_picture(line, claim, message)
-        else:
-            self._unfinished += 1
-            future.add_done_callback(partial(self._save, line, claim))
+            self._fail(task, error)
 
-    def _save(self, line: int, claim: Claim, future: Future[FinishedPng]) -> None:
+    def _planned(self, task: Task) -> Plan:
+        claim = task.claim
+        encoding = claim.wanted.type.encoding
+        may_make = not self._redo
+        if task.grid and claim.wanted.grid:  # It follows its pictures, in a redo too.
+            encoding = task.grid.encoding(claim.wanted.type)
+            may_make = task.grid.has_true_labels
+        with self._journal.lock:
+            current = self._planner.current(claim)
+            plan = self._planner.plan(claim, current, encoding, may_make=may_make)
+            self._listing.show(claim.entry, current if plan.is_current_there else None, plan.picture)
+        return plan
+
+    def _carry_out(self, task: Task, plan: Plan) -> None:
+        claim = task.claim
+        wanted = claim.wanted
+        line = self._repeated_names.get(str(wanted.name.slot).casefold())
+        if line and plan.picture and plan.current and plan.current != claim.own:
+            raise SdnetError(f"line {line} writes {plan.current.name} too; give each row its own output")
+        if plan.action is Action.PROTECT and plan.current:
+            self.totals.protected.append(plan.current.name)
+        if plan.action is Action.WAIT and not wanted.grid:
+            self.totals.postponed += 1
+            self._listing.failed(claim.entry, None if plan.is_current_there else _NOT_DRAWN)
+
+        if plan.action is Action.DRAW and task.grid and wanted.grid:
+            self._make_grid(task.grid)
+        elif plan.action is Action.DRAW and plan.picture:
+            self._submit(task, plan.picture, self._pinned(task, plan.picture))
+        elif plan.source and plan.picture:
+            self._reuse(task, plan.source, plan.picture, plan)
+        else:
+            if plan.action is Action.NOTHING and plan.current and not wanted.grid:
+                self._pinned(task, plan.current)
+            self._end_without_drawing(task, plan.current if plan.is_current_there else None)
+
+    def _pinned(self, task: Task, picture: Picture) -> Options:
+        """The picture's options, with the model files that drew the folder's other pictures."""
+        options = self._journal.earlier_rules.for_picture(picture.request, task.claim.wanted.options)
+        options, used = self._pinned_files.resolve(options, picture.files)
+        task.file_list = partial(self._pinned_files.pin, options, used)
+        return options
+
+    def _reuse(self, task: Task, source: Picture, picture: Picture, plan: Plan) -> None:
+        delivery = self._folder.delivery
+        if plan.action is Action.RENAME:
+            result = delivery.rename(source, picture.name, None if plan.current == source else plan.current)
+        else:
+            kind = task.claim.wanted.type
+            path = self._folder.path / str(source.file)
+            metadata = read_metadata(path)._asdict()
+            data = encode_picture(read_raster(path), kind.format.upper(), quality=kind.quality, **metadata)
+            copy = "UPDATE pictures SET (workers, seconds) = (SELECT workers, seconds FROM pictures WHERE id = ?)"
+            self._journal.query(f"{copy} WHERE id = ?", source.id, picture.id)
+            result = delivery.deliver(picture, data, plan.current)
+        self._end_without_drawing(task, result)
+
+    def _submit(self, task: Task, picture: Picture, options: Options) -> None:
+        model = _model_key(options)
+        if model in self._bad_models:
+            raise error_from(ModelError, self._bad_models[model])
+        assert self._engine is not None
+        kind = task.claim.wanted.type
+        subseed = options.subseed if picture.subseed is None else picture.subseed
+        options = replace(options, seed=picture.seed, subseed=subseed, output_format=kind.format, quality=kind.quality)
+        try:
+            future = self._engine.draw(options)
+        except ModelError as error:
+            if not _prompts_may_name_files(options):
+                self._bad_models[model] = error.problem
+            raise
+        self._unfinished += 1
+        future.add_done_callback(partial(self._save, task))
+
+    def _save(self, task: Task, future: Future[FinishedFile]) -> None:
         """This runs on the engine's thread, so that a picture reaches the disk even while the batch reads a model."""
         try:
             drawn = future.result()
-            saved = _SavedPicture(drawn, _write(claim.path, drawn.png))
-            self._unrecorded[claim] = saved
-            self._outcomes.put((line, claim, saved))
+            self._outcomes.put((task, (self._deliver(task, drawn), drawn)))
         except BaseException as error:
-            self._outcomes.put((line, claim, error))
+            self._outcomes.put((task, error))
+
+    def _deliver(self, task: Task, drawn: FinishedFile) -> Picture:
+        assert task.plan and task.plan.picture
+        self._journal.update(task.plan.picture.id, workers=json.dumps(drawn.workers), seconds=drawn.seconds)
+        return self._folder.delivery.deliver(task.plan.picture, drawn.data, task.plan.current)
 
     def _collect(self, *, wait: bool) -> None:
         """Record one picture that has ended, if there is one, and report progress."""
         with suppress(queue.Empty):
-            line, claim, outcome = self._outcomes.get(wait, TICK_SECONDS)
+            task, outcome = self._outcomes.get(wait, TICK_SECONDS)
             self._unfinished -= 1
             self._reported_at = 0.0
             try:
                 if isinstance(outcome, BaseException):
                     raise outcome
-                self._finish(claim, *outcome)
+                self._end_drawn(task, *outcome)
             except (NoWorker, JournalError):
                 raise
             except Exception as error:
-                self._fail_picture(line, claim, explained(error))
-            self._unrecorded.pop(claim, None)
+                self._fail(task, error)
         if time.monotonic() - self._reported_at >= TICK_SECONDS:
             self._reported_at = time.monotonic()
             self._listener.progress(self.totals, self._engine.activity if self._engine else str)
 
-    def _record(self, claim: Claim, drawn: FinishedPng, written: bool) -> Path:
-        while not written:
-            log.warning("%s was not drawn by this farm, so it is kept", claim.path)
-            claim = self._journal.renamed(claim)
-            written = _write(claim.path, drawn.png)
-        self._note_files(claim)
-        self._journal.finished(claim, drawn.workers, drawn.seconds)
-        return claim.path
-
-    def _note_files(self, claim: Claim) -> None:
-        """If the journal lists no files for a finished picture, those that are there now are taken as its files."""
-        if (file_list := self._file_lists.get(claim.row)) and claim.files is None:
-            self._journal.note_files(claim, file_list())
-
-    def _finish(self, claim: Claim, drawn: FinishedPng, written: bool) -> None:
-        path = self._record(claim, drawn, written)
+    def _end_drawn(self, task: Task, picture: Picture, drawn: FinishedFile) -> None:
         self.totals.drawn += 1
         for name in drawn.workers:
             self.totals.by_worker[name] = self.totals.by_worker.get(name, 0) + 1
-        self._settle(claim, path)
+        self._end(task, picture)
 
-    def _settle(self, claim: Claim, file: Path | None) -> None:
-        """A picture has ended. `file` is None if it failed."""
-        self._file_lists.pop(claim.row, None)
-        if grid := self._grids.pop(claim.row, None):
-            grid.files[claim.row] = file
-            grid.waiting -= 1
-            self._write_grid(grid)
+    def _end_without_drawing(self, task: Task, picture: Picture | None) -> None:
+        if picture and not task.claim.wanted.grid:
+            self.totals.kept += 1
+        self._end(task, picture)
 
-    def _write_grid(self, grid: _PendingGrid) -> None:
-        if grid.waiting or not grid.claim or grid.claim.finished:
+    def _end(self, task: Task, picture: Picture | None) -> None:
+        task.has_ended = True
+        task.result = picture
+        # If the journal lists no files for a finished picture, those that are there now are taken as its files.
+        if picture and task.file_list and picture.files is None:
+            self._journal.update(picture.id, files=task.file_list())
+        if task.grid and not task.claim.wanted.grid:
+            self._make_grid(task.grid)
+
+    def _make_grid(self, grid: Grid) -> None:
+        task = grid.task
+        if task is None or not grid.is_due:
             return
-        files = [file for file in grid.files.values() if file]
-        if len(files) < len(grid.files):
-            log.warning("line %d gets its grid once all its pictures can be drawn", grid.line)
-            self._journal.failed(grid.claim, None)
+        wanted = task.claim.wanted
+        if not all(cell.result for cell in grid.cells):
+            log.warning("line %d gets its grid once all its pictures can be drawn", wanted.line)
+            self._abandon(task, None)
             return
         try:
-            picture = grid.series.grid(map(read_picture, files))
-            assert picture is not None
-            drawn = FinishedPng(encode_picture(picture), (), 0.0)
-            self._record(grid.claim, drawn, _write(grid.claim.path, drawn.png))
+            data = grid.encoded(self._folder.path, wanted.type)
+            self._end(task, self._deliver(task, FinishedFile(data, (), 0.0)))
         except JournalError:
             raise
         except Exception as error:
-            self._journal.failed(grid.claim, None)
-            self._refuse(grid.line, f"its grid cannot be made: {explained(error)}")
+            self._abandon(task, None)
+            self._refuse(wanted.line, wanted.columns, f"its grid cannot be made: {explained(error)}")
 
-    def _fail_picture(self, line: int, claim: Claim, message: str) -> None:
-        self._journal.failed(claim, message)
-        self._fail(line, message)
-        self._settle(claim, None)
+    def _fail(self, task: Task, error: Exception) -> None:
+        message = explained(error) + task.row.advice(error)
+        stays = task.plan and task.plan.is_current_there
+        self._report(task.claim.wanted.line, message)
+        self._abandon(
+            task, f"the picture from before stays, since its replacement failed: {message}" if stays else message
+        )
 
-    def _refuse(self, line: int, message: str) -> None:
-        self._journal.refused(line, message)
-        self._fail(line, message)
+    def _abandon(self, task: Task, error: str | None) -> None:
+        self._listing.failed(task.claim.entry, error)
+        if task.plan and task.plan.picture:
+            self._planner.abandon(task.plan.picture)
+        self._end(task, None)
 
-    def _fail(self, line: int, message: str) -> None:
+    def _refuse(self, line: int, columns: Mapping[str, str], message: str) -> None:
+        self._listing.failed(self._listing.add(line, "", columns), message)
+        self._report(line, message)
+
+    def _report(self, line: int, message: str) -> None:
         self.totals.failed += 1
         self._listener.failed(line, message)
 
     def _keep_last_pictures(self) -> None:
-        with suppress(SdnetError):
-            for claim, saved in self._unrecorded.copy().items():
-                self._finish(claim, *saved)
+        with suppress(SdnetError, queue.Empty):
+            while True:
+                task, outcome = self._outcomes.get_nowait()
+                if not isinstance(outcome, BaseException):
+                    self._end_drawn(task, *outcome)
 
 
 def run_batch(
     rows: Iterable[JobRow | BadRow],
-    folder: Path,
+    path: Path,
     open_engine: Callable[[], FarmEngine],
     listener: BatchListener | None = None,
+    *,
+    redo: bool = False,
 ) -> BatchTotals:
     """The engine is opened only if there is something to draw. A run that is stopped still writes its manifest."""
-    with Journal(folder) as journal:
-        batch = _BatchRun(journal, open_engine, listener or BatchListener())
+    listener = listener or BatchListener()
+    with opened_folder(path) as folder:
+        listener.opened(folder.journal.identity)
+        folder.delivery.bring_back_kept()
+        batch = _BatchRun(folder, open_engine, listener, redo)
+        totals = batch.totals
         try:
             batch.run(rows)
         except BaseException:
             try:
-                if _write_lists(journal, batch.totals, unfinished=True):
-                    log.info("%s lists the pictures so far", batch.totals.manifest)
+                folder.delivery.recover()
+                if manifest := folder.write_lists(batch.job_file, unfinished=True):
+                    log.info("%s lists the pictures so far", manifest)
             except Exception as error:  # what stopped the run matters more
                 log.warning("%s", explained(error))
             raise
-        if batch.totals.drawn or batch.totals.kept:
-            journal.earlier_rules.note_run_completed()
-        _write_lists(journal, batch.totals, unfinished=False)
-        return batch.totals
-
-
-def _write_lists(journal: Journal, totals: BatchTotals, *, unfinished: bool) -> bool:
-    if not (totals.drawn or totals.kept):  # so that a mistyped flag does not wipe an earlier run's
-        return False
-    folder = journal.folder
-    try:
-        sheets = earlier_sheets(folder)
-        if unfinished:
-            journal.carry_over(listed_before(folder))
-        # The manifest is quick, and a process that is told to stop may soon be killed.
-        totals.manifest = write_manifest(folder, journal.entries(), unfinished=unfinished)
-        write_contact_sheets(folder, journal.entries(), sheets)
-    except OSError as error:
-        raise JournalError(
-            f"the pictures are in {folder}, but the manifest and contact sheets cannot be written there: "
-            f"{error.strerror}. The same command writes them"
-        ) from error
-    return True
+        if (totals.drawn or totals.kept) and not redo:
+            folder.journal.earlier_rules.note_run_completed()
+        folder.delivery.bring_back_kept()  # which the user asked for during the run
+        totals.replaced = folder.delivery.set_aside
+        for name in folder.verdicts.marked(Verdict.REJECTED):
+            rejects = totals.rejects if folder.listing.has(name) else totals.unlisted_rejects
+            rejects.append(name)
+        totals.manifest = folder.write_lists(batch.job_file, unfinished=False)
+        return totals

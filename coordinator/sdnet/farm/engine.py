@@ -14,15 +14,15 @@ if TYPE_CHECKING:
     from sdnet.pipeline.result import Result
 
 
-class FinishedPng(NamedTuple):
-    png: bytes
+class FinishedFile(NamedTuple):
+    data: bytes
     workers: tuple[str, ...]
     seconds: float
 
     @classmethod
-    def of(cls, result: Result, png: bytes) -> FinishedPng:
+    def of(cls, result: Result, data: bytes) -> FinishedFile:
         workers = dict.fromkeys(name for names in result.statistics["plan"].values() for name in names)
-        return cls(png, tuple(workers), result.seconds)
+        return cls(data, tuple(workers), result.seconds)
 
 
 class FarmEngine(Protocol):
@@ -32,8 +32,8 @@ class FarmEngine(Protocol):
     def capacity(self) -> int:
         """How many unfinished pictures to keep it supplied with. It may change."""
 
-    def draw(self, options: Options) -> Future[FinishedPng]:
-        """Begin one picture. Its seed is fixed, and it has no `output`."""
+    def draw(self, options: Options) -> Future[FinishedFile]:
+        """Begin one picture. Its seed is fixed, it has no `output`, and its `output_format` decides the file's type."""
 
     def drain(self) -> None:
         """No more pictures will come."""
@@ -57,9 +57,9 @@ class LocalEngine:
         # This is enough to keep every worker busy, and to find rows for the models that are loaded.
         return 3 * self._scheduler.worker_count + 16
 
-    def draw(self, options: Options) -> Future[FinishedPng]:
-        future: Future[FinishedPng] = Future()
-        self._scheduler.submit(options).add_done_callback(partial(_deliver, future))
+    def draw(self, options: Options) -> Future[FinishedFile]:
+        future: Future[FinishedFile] = Future()
+        self._scheduler.submit(options).add_done_callback(partial(_deliver, future, options))
         return future
 
     def drain(self) -> None:
@@ -78,9 +78,10 @@ class LocalEngine:
             self._scheduler.close()
 
 
-def _deliver(future: Future[FinishedPng], job: Job) -> None:
+def _deliver(future: Future[FinishedFile], options: Options, job: Job) -> None:
     try:
         result = job.result()
-        future.set_result(FinishedPng.of(result, result.pictures[0].png()))
+        data = result.pictures[0].encoded(options.output_format or "png", quality=options.quality)
+        future.set_result(FinishedFile.of(result, data))
     except BaseException as error:
         future.set_exception(error)

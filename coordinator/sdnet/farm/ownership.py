@@ -10,6 +10,9 @@ from contextlib import suppress
 from pathlib import Path
 
 _PNG_END = b"IEND\xaeB`\x82"
+_JPEG_START = b"\xff\xd8"
+_JPEG_SCAN = b"\xff\xda"
+_JPEG_END = b"\xff\xd9"
 _HEAD_BYTES = 1 << 18  # holds the parameters of any prompt
 log = logging.getLogger(__name__)
 
@@ -38,26 +41,27 @@ def own_name(path: Path, is_ours: Callable[[Path], bool], *, quietly: bool = Fal
     return chosen
 
 
-def is_whole_png(path: Path) -> bool:
+def is_whole(path: Path) -> bool:
+    """Whether the file is a picture that is not cut off. An editor may have saved it as another type than it was."""
     with suppress(OSError):
         if os.path.isfile(path):
-            with open(path, "rb") as file:
-                file.seek(-len(_PNG_END), os.SEEK_END)
-                return file.read() == _PNG_END
+            with open(path, "rb", buffering=0) as file:
+                start = file.read(12)
+                size = file.seek(0, os.SEEK_END)
+                if start.startswith(b"RIFF"):
+                    return size >= int.from_bytes(start[4:8], "little") + 8
+                end = _JPEG_END if start.startswith(_JPEG_START) else _PNG_END
+                file.seek(-len(end), os.SEEK_END)
+                if file.read() == end:
+                    return True
+            # Some editors append data. A JPEG's thumbnail has an end too, but that comes before the last scan.
+            data = path.read_bytes()
+            return end in (data.rpartition(_JPEG_SCAN)[2] if end == _JPEG_END else data)
     return False
 
 
-def was_drawn_with(path: Path, seed: int) -> bool:
-    return f" Seed: {seed},".encode() in head(path)
-
-
-def is_copy_of(path: Path, png: bytes) -> bool:
-    """Whether the file holds this picture, or is a cut-off one with the same header, whichever device drew it."""
+def is_copy_of(path: Path, data: bytes) -> bool:
+    """Whether the file holds these bytes, or only their beginning, so that nothing is lost if they replace it."""
     with suppress(OSError):
-        if is_plain_file(path) and path.stat().st_size < 2 * len(png):
-            found = path.read_bytes()
-            if _PNG_END in found:
-                return found == png
-            header_size = png.index(b"IDAT") - 4
-            return png.startswith(found[:header_size])
+        return is_plain_file(path) and path.stat().st_size <= len(data) and data.startswith(path.read_bytes())
     return False

@@ -12,10 +12,12 @@ from typing import NamedTuple
 
 from sdnet.context import warn
 from sdnet.farm.journal import Journal, JournalError
+from sdnet.lookup.detectors import find_detector
 from sdnet.lookup.files import absolute_if_local, find_file, is_built_in, is_read, with_files_found
 from sdnet.lookup.fingerprints import Fingerprints, at_commit, is_local
 from sdnet.lookup.prompt_files import embeddings_on_offer, lora_for_tag, mentioned, pinned
 from sdnet.options import (
+    ADETAILER,
     EMBEDDING,
     FILE_KIND_OF,
     LORA_TAG,
@@ -29,6 +31,8 @@ from sdnet.options import (
     flag_of,
     map_files,
 )
+from sdnet.pipeline.controls import preprocess_for
+from sdnet.pipeline.maps import BACKGROUND, detector_options
 from sdnet.text import extract_loras, wildcards
 from sdnet_proto.errors import SdnetError
 
@@ -64,6 +68,7 @@ class PinnedFiles:
         # Listing a large models folder is slow, and ten thousand rows may ask for the same.
         self._find_file = lru_cache(1024)(_find_file)
         self._find_companions = lru_cache(1024)(_find_companions)
+        self._find_detector = lru_cache(64)(_find_detector)
         self._embeddings = lru_cache(64)(_embeddings)
         for listed in journal.file_lists():
             self._known |= {asked: each for asked, each in _parsed(listed).items() if each.fingerprint}
@@ -94,6 +99,11 @@ class PinnedFiles:
                 asked = (_AskedFile(flag_of(field), str(index or ""), owner) for index in range(len(paths)))
                 found = tuple(map(same, asked, paths))
                 resolved = resolved.updated({field: found if field == "clip_vision" else found[0]})
+
+        for field in _default_detectors(options):
+            usual = self._find_detector(folders, field)
+            if (path := same(_AskedFile(flag_of(field), ""), usual)) != usual:
+                resolved = resolved.updated({field: path})
 
         loras = self._tagged_loras(options, folders, same)
         embeddings = self._named_embeddings(options, folders, same, earlier)
@@ -173,6 +183,23 @@ def _tags(options: Options) -> set[str]:
 def _find_file(folders: Options, flag: str, name: str) -> str | None:
     with suppress(*_ROW_PROBLEMS):
         return str(lora_for_tag(folders, name)) if flag == LORA_TAG else find_file(folders, flag, name)
+    return None
+
+
+def _default_detectors(options: Options) -> list[str]:
+    """The options whose detectors the picture may need, though no flag names them."""
+    kinds = {*options.ref_preprocess, *(preprocess_for(unit, None) for unit in options.controls)}
+    if options.remove_background:
+        kinds.add(BACKGROUND)
+    fields = detector_options(kinds)
+    if options.mode == ADETAILER and not (options.ad_model or options.ad_model_2):
+        fields.append("face_detector")
+    return [field for field in fields if not getattr(options, field)]
+
+
+def _find_detector(folders: Options, field: str) -> str | None:
+    with suppress(*_ROW_PROBLEMS):
+        return find_detector(folders, field)
     return None
 
 

@@ -20,7 +20,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from sdnet.cluster import NoWorker
-from sdnet.farm.engine import FinishedPng
+from sdnet.farm.engine import FinishedFile
 from sdnet.lookup.files import with_absolute_paths
 from sdnet.options import NamedPicture, Options
 from sdnet.options.serialise import from_json, to_json
@@ -43,7 +43,7 @@ class _NodeSetup(NamedTuple):
 
 
 class _NodeResult(NamedTuple):
-    drawn: FinishedPng
+    drawn: FinishedFile
     private: dict[tuple[str, str], bytes]  # what --from needs, which the user's machine keeps and the node does not
 
 
@@ -61,12 +61,14 @@ class _NodeActor:
 
     def draw(self, packed: dict[str, Any]) -> _NodeResult | SdnetError:
         try:
-            result = self._pipeline.generate(unpack_options(packed))
-            png, private = result.pictures[0].for_another_machine()
+            options = unpack_options(packed)
+            result = self._pipeline.generate(options)
+            format = options.output_format or "png"
+            data, private = result.pictures[0].for_another_machine(format, quality=options.quality)
         except SdnetError as error:
             kind = NoWorker if isinstance(error, NoWorker) else SdnetError
             return kind(f"on the Ray node {self._node}: {error}", field=error.problem.field)
-        drawn = FinishedPng.of(result, png)
+        drawn = FinishedFile.of(result, data)
         workers = tuple(f"{self._node}/{name.removeprefix('local-')}" for name in drawn.workers)
         return _NodeResult(drawn._replace(workers=workers), private)
 
@@ -244,13 +246,13 @@ class RayEngine:
         self._survey()
         return 2 * self._slots + 2
 
-    def draw(self, options: Options) -> Future[FinishedPng]:
-        future: Future[FinishedPng] = Future()
+    def draw(self, options: Options) -> Future[FinishedFile]:
+        future: Future[FinishedFile] = Future()
         task = self._task.options(**self._needs).remote(pack_options(options), self._setup)
         task.future().add_done_callback(partial(self._finish, future, task))
         return future
 
-    def _finish(self, future: Future[FinishedPng], _task: object, done: Future[_NodeResult | SdnetError]) -> None:
+    def _finish(self, future: Future[FinishedFile], _task: object, done: Future[_NodeResult | SdnetError]) -> None:
         """`_task` is only held, so that Ray keeps its result until now."""
         if self._closed:
             return

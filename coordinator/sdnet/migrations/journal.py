@@ -2,6 +2,7 @@
 
 Version 1 (release 0.1) drew wildcards, comments and edits as text. Version 2 (release 0.2) took every # for the start
 of a comment. An upgraded journal marks the pictures that those versions began, and they keep being drawn that way.
+Both wrote only PNG, even for an `output` such as x.jpg, and gave an edited row's picture a name such as A-3.png.
 """
 
 from __future__ import annotations
@@ -27,7 +28,7 @@ from sdnet.text.wildcards import escaped, literal
 
 _EVERY_PICTURE = 1 << 62
 
-# The script that takes a journal from each version to the next.
+# The script that takes a journal from each version to the next. Version 4 has the tables of version 3.
 _UPGRADES = {
     1: f"""
         CREATE TABLE seeds (
@@ -41,22 +42,82 @@ _UPGRADES = {
     """,
     2: """
         ALTER TABLE pictures ADD COLUMN files TEXT;
-        ALTER TABLE pictures ADD COLUMN a1111_comments INTEGER NOT NULL DEFAULT 0;
-        UPDATE pictures SET a1111_comments = 1;
+        CREATE TABLE a1111_comments (request TEXT PRIMARY KEY);
+        INSERT INTO a1111_comments SELECT DISTINCT request FROM pictures;
     """,
-    3: "",  # Version 4 differs only in that a new journal has neither `first_release` nor `a1111_comments`.
+    4: """
+        ALTER TABLE pictures RENAME TO old;
+        DROP INDEX by_request;
+        CREATE TABLE pictures (
+            id INTEGER PRIMARY KEY, request TEXT NOT NULL, first INTEGER NOT NULL, chosen INTEGER NOT NULL,
+            lineage INTEGER NOT NULL, version INTEGER, run INTEGER NOT NULL, slot TEXT COLLATE NOCASE,
+            name TEXT NOT NULL COLLATE NOCASE, file TEXT COLLATE NOCASE, encoding TEXT NOT NULL, content TEXT,
+            seed INTEGER NOT NULL, subseed INTEGER, caption TEXT, workers TEXT NOT NULL DEFAULT '[]', seconds REAL,
+            files TEXT
+        );
+        INSERT INTO pictures (id, request, first, chosen, lineage, run, slot, name, file, encoding, seed, workers,
+                              seconds, files)
+            SELECT id, request, id, 1, id, run, slot_of(id, file), file,
+                   CASE WHEN seconds IS NOT NULL OR was_drawn_with(file, seed) THEN file END, 'png', seed, workers,
+                   seconds, files
+            FROM old;
+        CREATE TABLE doubled_endings (output TEXT PRIMARY KEY);
+        INSERT OR IGNORE INTO doubled_endings SELECT output_of(file) FROM old WHERE output_of(file) IS NOT NULL;
+        DROP TABLE old;
+        CREATE INDEX by_request ON pictures (request, run DESC);
+        CREATE INDEX by_lineage ON pictures (lineage);
+        CREATE INDEX by_slot ON pictures (slot, run);
+        CREATE INDEX by_name ON pictures (name);
+        CREATE INDEX by_file ON pictures (file);
+        CREATE TABLE moves (
+            picture INTEGER PRIMARY KEY, file TEXT, content TEXT, replaced INTEGER, aside TEXT, version INTEGER
+        );
+        CREATE TABLE folder AS SELECT hex(randomblob(16)) AS identity;
+    """,
 }
 
+_DOUBLED_ENDING = re.compile(r"(.+)(\.(?:jpe?g|webp))((?:_\d+|-grid)?)(?:-\d+)*\.png", re.IGNORECASE)
+_PARAMETERS_BYTES = 1 << 18
 _VERSION_1_WORD = re.compile(r'(?:[^ \t\r\n"]+|"[^"]*")+')
 _PICTURES_A_SHEET = 100
 _SHEET_BACKGROUND = (0x1B, 0x1B, 0x1F)
 
 
-def upgrade(db: sqlite3.Connection, version: int) -> None:
+def upgrade(db: sqlite3.Connection, version: int, folder: Path) -> None:
     """Bring a journal to the current version. Each step is one transaction."""
+    db.create_function("was_drawn_with", 2, lambda name, seed: _was_drawn_with(folder / name, seed))
+    db.create_function("slot_of", 2, lambda picture, name: _slot(folder, picture, name))
+    db.create_function("output_of", 1, _doubled_output)
     for start, script in _UPGRADES.items():
         if start >= version:
             db.executescript(f"BEGIN; {script} PRAGMA user_version = {start + 1}; COMMIT;")
+
+
+def _was_drawn_with(path: Path, seed: int) -> bool:
+    """Where a picture's end was not recorded, the user may have put a file under the name that it was to have."""
+    with suppress(OSError):
+        if path.is_file():
+            with open(path, "rb") as file:
+                return f" Seed: {seed},".encode() in file.read(_PARAMETERS_BYTES)
+    return False
+
+
+def name_before_clash(picture: int, name: str) -> str:
+    """A picture whose name was taken got its id added, as in A-3.png."""
+    return re.sub(rf"(-{picture})+\.png$", ".png", name)
+
+
+def _slot(folder: Path, picture: int, name: str) -> str:
+    """A guess at the name that the row asked for. The first run that has the row unchanged puts it right."""
+    if (folder / name_before_clash(picture, name)).exists():
+        name = name_before_clash(picture, name)
+    doubled = _DOUBLED_ENDING.fullmatch(name)
+    return doubled[1] + doubled[3] if doubled else name.removesuffix(".png")
+
+
+def _doubled_output(name: str) -> str | None:
+    doubled = _DOUBLED_ENDING.fullmatch(name)
+    return doubled and doubled[1] + doubled[2]
 
 
 class RereadableRow(Protocol):
@@ -83,8 +144,16 @@ class EarlierRules:
         self._query = query
         self._folder = folder
         self._warned = False
-        self._is_upgraded = bool(query("SELECT 1 FROM sqlite_master WHERE name = 'first_release'"))
-        self._last_of_version_1 = query("SELECT last_picture FROM first_release")[0][0] if self._is_upgraded else 0
+        self._tables = {name for (name,) in query("SELECT name FROM sqlite_master")}
+        self._last_of_version_1 = 0
+        if "first_release" in self._tables:
+            [(self._last_of_version_1,)] = query("SELECT last_picture FROM first_release")
+
+    def output_in_keys(self, output: str | None) -> str | None:
+        """A row that was written as x.jpg.png stays known by that name."""
+        if "doubled_endings" in self._tables and self._query("SELECT 1 FROM doubled_endings WHERE output = ?", output):
+            return f"{output}.png"
+        return output
 
     def for_row(self, row: RereadableRow, first_key: Callable[[Options], str]) -> Version1Row | None:
         """The row as version 1 drew it, if version 1 began it and today's rules would draw something else.
@@ -112,15 +181,15 @@ class EarlierRules:
             )
         return Version1Row(options, overrides)
 
-    def for_picture(self, picture: int, options: Options) -> Options:
-        """The options with which to draw the picture that has this id in the journal."""
-        if self._is_upgraded and self._query("SELECT 1 FROM pictures WHERE id = ? AND a1111_comments", picture):
+    def for_picture(self, key: str, options: Options) -> Options:
+        """The options with which to draw the picture that has this key in the journal."""
+        if "a1111_comments" in self._tables and self._query("SELECT 1 FROM a1111_comments WHERE request = ?", key):
             return with_a1111_comments(options)
         return options
 
     def note_run_completed(self) -> None:
         """The whole job file has been drawn, so a row that the journal does not know is new from now on."""
-        if self._is_upgraded:
+        if self._last_of_version_1:
             last = "(SELECT coalesce(max(id), 0) FROM pictures)"
             self._query(f"UPDATE first_release SET last_picture = min(last_picture, {last})")
 

@@ -28,6 +28,11 @@ LARGEST_SIDE = 2048  # no detector sees more, and the maps that are remembered s
 _SURE = 8  # a matte within this many levels of opaque or of clear is made exactly so
 
 
+def detector_options(kinds: Iterable[str]) -> list[str]:
+    """The options that name the detectors for these kinds."""
+    return [field for kind in sorted(set(kinds) & _DETECTORS.keys()) for field in _DETECTORS[kind][1]]
+
+
 def detector_files(kinds: Iterable[str], options: Options, models: ModelCache) -> dict[str, str | None]:
     """Find and open the detectors for these kinds. Return the path for each option, or None if it is not used."""
     files: dict[str, str | None] = {field: None for _, fields in _DETECTORS.values() for field in fields}

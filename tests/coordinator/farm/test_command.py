@@ -12,6 +12,8 @@ import pytest
 from PIL import Image
 
 from sdnet import Options, Pipeline
+from sdnet.cli.main import main
+from sdnet.pictures import read_metadata
 from support.workers import KEY, Worker, start_workers, wait_until
 
 ROWS = 24
@@ -70,6 +72,41 @@ def test_kills_at_any_moment_leave_every_picture_once_and_whole(workers, tmp_pat
             alone = Options(prompt="a red house", model="demo", steps=2, width=64, height=64, seed=entry["seed"])
             with Image.open(out / entry["file"]) as picture:
                 assert picture.tobytes() == pipeline.generate(alone).image.tobytes()
+
+
+def test_twenty_rejects_of_two_hundred_are_redone_through_a_kill(workers, tmp_path, monkeypatch):
+    def delivered():
+        return {path.name: (path.read_bytes(), path.stat().st_mtime_ns) for path in out.glob("S*.jpg")}
+
+    def changed():
+        return {name for name, _ in delivered().items() ^ before.items()}
+
+    monkeypatch.setenv("SDNET_HOME", str(tmp_path / "home"))
+    monkeypatch.setenv("SDNET_KEY", KEY)
+    jobs, out = tmp_path / "jobs.csv", tmp_path / "out"
+    jobs.write_text("sku,prompt\n" + "".join(f"S{row:03},a red house {{sku}}\n" for row in range(200)))
+    with start(workers, jobs, "--steps", "1", "--name", "{sku}.jpg") as farm:
+        assert json.loads(farm.communicate()[0])["drawn"] == 200
+    before = delivered()
+    rejects = set(sorted(before)[::10])
+    assert main(["pick", str(out), "--reject", *rejects]) == 0
+
+    redo = [sys.executable, "-m", "sdnet", "redo", out, "--json"]
+    with subprocess.Popen(redo) as killed:
+        while not any(out.glob("earlier/*.jpg")) or not changed():
+            assert killed.poll() is None
+            time.sleep(0.002)
+        killed.kill()
+    first = {name: file for name, file in delivered().items() if name in changed()}
+    assert killed.returncode == -signal.SIGKILL and delivered().keys() == before.keys()
+    assert json.loads(subprocess.check_output(redo))["drawn"] == 20 - len(first)
+
+    assert changed() == rejects and delivered().items() > first.items()
+    aside = {path.name.replace(".v1", ""): path.read_bytes() for path in out.glob("earlier/*")}
+    assert aside == {name: before[name][0] for name in rejects}
+    entries = json.loads((out / "manifest.json").read_text())["pictures"]
+    assert len(entries) == 200 and {entry["file"] for entry in entries if entry["seed"] != 42} == rejects
+    assert all(f"Seed: {entry['seed']}," in read_metadata(out / entry["file"]).parameters for entry in entries)
 
 
 def test_bad_rows_are_told_by_line_and_the_rest_go_on(workers, tmp_path):

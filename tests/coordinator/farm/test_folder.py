@@ -17,8 +17,8 @@ from PIL import Image
 
 from sdnet import SdnetError
 from sdnet.cluster import NoWorker
-from sdnet.farm import batch, contact_sheets
-from sdnet.farm.journal import JOURNAL
+from sdnet.farm import contact_sheets, delivery
+from sdnet.library.marks import JOURNAL
 from support.painter import Painter, farm, jobs
 
 RELEASE_1 = Path(__file__).with_name("release1")
@@ -92,12 +92,12 @@ def test_a_row_that_meets_a_bug_or_a_name_that_the_disk_refuses_fails_alone(tmp_
                 return future
             return super().draw(options)
 
-    def picky(path, data, write=batch.write_if_absent):
+    def picky(source, path, write=delivery._duplicate):
         if "ёлка" in path.name:
             raise OSError(errno.EILSEQ, "Invalid or incomplete multibyte or wide character")
-        return write(path, data)
+        return write(source, path)
 
-    monkeypatch.setattr(batch, "write_if_absent", picky)
+    monkeypatch.setattr(delivery, "_duplicate", picky)
     run = farm(tmp_path, jobs("a", "raises", "later", "ёлка", "b"), Buggy())
     causes = dict(run.failures)
     assert run.tally.drawn == 2 and "KeyError" in causes[2] and "memory" in causes[3] and "multibyte" in causes[4]

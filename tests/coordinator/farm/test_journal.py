@@ -11,15 +11,12 @@ from hypothesis import strategies as st
 
 from sdnet import SdnetError
 from sdnet.cluster import NoWorker
-from sdnet.farm import batch
+from sdnet.farm import delivery
 from sdnet.farm.batch import run_batch
 from sdnet.farm.jobfile import BadRow
-from sdnet.farm.journal import JOURNAL, VERSION, Journal
-from support.painter import Painter, farm, jobs
-
-
-def pictures(folder):
-    return {path.name: path.read_bytes() for path in folder.glob("*.png") if "contact-sheet" not in path.name}
+from sdnet.farm.journal import VERSION, Journal
+from sdnet.library.marks import JOURNAL
+from support.painter import Painter, farm, jobs, pictures
 
 
 def test_a_finished_run_opens_no_engine(tmp_path):
@@ -85,7 +82,7 @@ def test_missing_and_cut_files_are_drawn_again_and_leftovers_go(tmp_path):
 
 def test_no_file_is_overwritten(tmp_path):
     (tmp_path / "mine.png").write_bytes(b"precious")
-    rows = [{"output": "mine.png"}, {"output": "two.jpg", "batch_count": 2}, {"output": "TWO_2"}]
+    rows = [{"output": "mine.png"}, {"output": "two", "batch_count": 2}, {"output": "TWO_2"}]
     farm(tmp_path, jobs(*rows))
     assert sorted(pictures(tmp_path)) == ["TWO_2-4.png", "mine-1.png", "mine.png", "two.png", "two_2.png"]
     assert (tmp_path / "mine.png").read_bytes() == b"precious"
@@ -122,7 +119,7 @@ def test_a_full_disk_stops_the_run(tmp_path, monkeypatch):
         raise OSError(errno.ENOSPC, "No space left on device")
 
     with monkeypatch.context() as patch, pytest.raises(SdnetError, match=r"00001-a\.png: No space left"):
-        patch.setattr(batch, "write_if_absent", full)
+        patch.setattr(delivery, "write_atomically", full)
         farm(tmp_path, jobs(*"abcdefgh"))
     assert farm(tmp_path, jobs(*"abcdefgh")).tally.drawn == len(pictures(tmp_path)) == 8
 

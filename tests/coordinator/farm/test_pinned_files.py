@@ -7,7 +7,7 @@ import pytest
 
 from sdnet.cli.main import main
 from sdnet.families import load_model
-from support import small_models, small_transformers
+from support import onnx_maps, small_models, small_transformers
 from support.models_folder import write_models
 from support.pixels import psnr
 from support.workers import KEY, Worker
@@ -93,6 +93,16 @@ def test_finished_pictures_do_without_their_files_and_a_lost_one_does_not(farm):
     assert farm(ROWS) == 1 and len(drawn()) == 1
     Path("fog.safetensors").rename(MODELS / "embeddings/fog.safetensors")
     assert farm(ROWS) == 0 and drawn() == before
+
+
+def test_a_detector_that_no_flag_names_is_held_to_as_well(farm, capsys):
+    (MODELS / "detectors").mkdir()
+    detector = MODELS / "detectors/BiRefNet-general.onnx"
+    onnx_maps.write_background(detector, (64, 64))
+    assert farm(["--prompt house --remove-background"]) == 0
+    onnx_maps.write_background(detector, (32, 32))
+    assert farm(["--prompt house --remove-background"]) == 2
+    assert "BiRefNet-general.onnx holds other weights" in capsys.readouterr().err
 
 
 def test_a_line_that_begins_with_a_colour_is_a_prompt(farm):

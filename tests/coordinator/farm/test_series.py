@@ -9,10 +9,10 @@ from PIL import Image
 
 from sdnet import Control, Options
 from sdnet.cluster import NoWorker
+from sdnet.farm.delivery import Delivery
 from sdnet.farm.jobfile import read_jobs
-from sdnet.farm.journal import Journal
 from sdnet.options import OptionError
-from support.painter import Painter, farm, jobs
+from support.painter import Painter, farm, jobs, manifest
 
 MANY = "{" + "|".join(map(str, range(1000))) + "}"
 FILES = ("photo.png", "mask.png", "edges.png", "x4.pth", "adapter.bin", "encoder.bin", "lists")
@@ -58,10 +58,6 @@ FORMATS = {
     "jobs.tsv": as_table("\t"),
     "jobs.txt": FLAGS,
 }
-
-
-def manifest(folder):
-    return json.loads((folder / "manifest.json").read_text(encoding="utf-8"))
 
 
 @pytest.mark.parametrize("name", FORMATS)
@@ -192,7 +188,7 @@ def test_a_picture_is_listed_though_ctrl_c_came_as_it_was_being_recorded(tmp_pat
         monkeypatch.undo()
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(Journal, "finished", interrupted)
+    monkeypatch.setattr(Delivery, "_record", interrupted)
     with pytest.raises(KeyboardInterrupt):
         farm(tmp_path, jobs("a", "b"))
     assert [entry["file"] for entry in manifest(tmp_path)["pictures"]] == ["00001-a.png"]
