@@ -10,7 +10,7 @@ from sdnet.farm.contact_sheets import earlier_sheets, write_contact_sheets
 from sdnet.farm.delivery import Delivery
 from sdnet.farm.journal import Journal, JournalError
 from sdnet.farm.listing import Listing
-from sdnet.farm.manifest import JobFile, listed_before, write_manifest
+from sdnet.farm.manifest import JobFile, listed_before, was_unfinished, write_manifest
 from sdnet.farm.verdicts import Verdicts
 
 
@@ -53,4 +53,4 @@ def go_back(path: Path) -> None:
     with opened_folder(path) as folder:
         folder.listing.carry_over(listed_before(path), with_errors=True)
         if folder.delivery.bring_back_kept():
-            folder.write_lists(None, unfinished=False)
+            folder.write_lists(None, unfinished=was_unfinished(path))

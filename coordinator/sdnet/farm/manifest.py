@@ -20,7 +20,15 @@ from sdnet.library.marks import Marks, Verdict, content_id_of, read_marks
 from sdnet_proto.errors import SdnetError
 from sdnet_proto.storage import locked
 
-__all__ = ["JobFile", "ManifestEntry", "is_manifest", "listed_before", "update_verdicts", "write_manifest"]
+__all__ = [
+    "JobFile",
+    "ManifestEntry",
+    "is_manifest",
+    "listed_before",
+    "update_verdicts",
+    "was_unfinished",
+    "write_manifest",
+]
 
 MANIFEST_VERSION = 1
 _MANIFEST_START = f'{{"version": {MANIFEST_VERSION}, "pictures": ['
@@ -72,6 +80,12 @@ def listed_before(folder: Path) -> Iterator[ManifestEntry]:
     if path.exists():
         yield from _listed(path)
         yield from _listed(path, grids=True)
+
+
+def was_unfinished(folder: Path) -> bool:
+    """Whether the run that wrote the manifest was stopped before its end."""
+    path = _manifest_path(folder)
+    return path.exists() and _is_unfinished(path)
 
 
 def _manifest_path(folder: Path) -> Path:
