@@ -95,7 +95,7 @@ class Delivery:
             name = picture.name
             if not self._may_take(name, replaced) and not is_copy_of(self._folder / name, data):
                 log.warning("%s was not drawn by this farm, so it is kept", self._folder / name)
-                name = self._journal.free_name(name, picture.id)
+                name = self._journal.free_name(name, picture.first)
             return self._replace(picture, name, content, data, replaced)
 
     def rename(self, picture: Picture, name: str, replaced: Picture | None) -> Picture:
@@ -123,7 +123,7 @@ class Delivery:
         current = self._journal.picture("lineage = ? AND file = name", picture.lineage)
         name = picture.name
         if not (self._journal.is_free(name) or (current and current.name == name)):
-            name = self._journal.free_name(name, picture.id)
+            name = self._journal.free_name(name, picture.first)
         with changing_marks(self._folder) as marks:
             if current and self._verdicts.of(current.name) is Verdict.KEPT:
                 marks.set_verdict(current.name, content_id_of(self._folder / current.name), None)

@@ -215,6 +215,11 @@ class Journal:
     def picture(self, condition: str, *values: object) -> Picture | None:
         return next(iter(self.pictures(f"{condition} LIMIT 1", *values)), None)
 
+    def next_id(self, *, is_first: bool) -> int:
+        """A first picture's id is the number in its name. Later ones count down, so that the numbers have no gaps."""
+        following = "max(coalesce(max(id), 0), 0) + 1" if is_first else "min(min(id), 0) - 1"
+        return int(self.value(f"SELECT {following} FROM pictures"))
+
     def claim(self, picture: Picture) -> None:
         """Note that a row of this run stands for the picture, so that no other row takes it or its name."""
         self.query(

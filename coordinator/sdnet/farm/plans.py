@@ -138,14 +138,14 @@ class Planner:
         if own is None:
             seed = wanted.options.seed if wanted.options.seed >= 0 else random_seed()
             return Plan(Action.DRAW, current, self._reserve(claim, current, encoding, seed, None))
-        same = "request = ? AND first = ? AND seed = ? AND subseed IS ? ORDER BY chosen DESC, id DESC"
+        same = "request = ? AND first = ? AND seed = ? AND subseed IS ? ORDER BY chosen DESC, abs(id) DESC"
         alike = self._journal.pictures(same, own.request, own.first, own.seed, own.subseed)
         files = {each.encoding: each for each in reversed(alike) if self._is_there(each)}
         is_lost = own.is_current and own.encoding == encoding and not self._is_there(own)
         if encoding in files and not is_lost:
             source = files[encoding]
             self._journal.update(source.id, slot=wanted.name.slot)
-            name = self._name(claim, current, source.id, own.seed, own.subseed)
+            name = self._name(claim, current, own.first, own.seed, own.subseed)
             return Plan(Action.RENAME, current, source._replace(name=name), source)
         picture = self._reserve(claim, current, encoding, own.seed, own.subseed)
         if "png" in files and encoding != "png" and not wanted.grid:
@@ -172,7 +172,7 @@ class Planner:
             number = own.id
             journal.update(number, name="")  # or its own reservation would be in its way
         else:
-            number = journal.value("SELECT coalesce(max(id), 0) + 1 FROM pictures")
+            number = journal.next_id(is_first=own is None)
             journal.insert(
                 "pictures",
                 id=number,
@@ -189,7 +189,7 @@ class Planner:
                 caption=wanted.caption.stored(),
                 files=own.files if own else None,
             )
-        journal.update(number, name=self._name(claim, current, number, seed, subseed), encoding=encoding)
+        journal.update(number, name=self._name(claim, current, own.first if own else number, seed, subseed), encoding=encoding)
         journal.commit()
         [picture] = journal.pictures("id = ?", number)
         return picture
