@@ -80,6 +80,10 @@ def repair(draw, yunet):
     return repair
 
 
+def test_a_region_may_be_drawn_at_any_size(repair):
+    assert_only_changed(PHOTO, repair(args="inpaint_width=67", steps=2).image, FACES)
+
+
 def test_a_photo_changes_only_at_its_faces_and_is_drawn_again_exactly(repair, pipeline):
     heard = Heard()
     result = repair(heard)

@@ -162,6 +162,17 @@ def test_the_background_is_the_mask_or_inverted_the_subject(size, draw, pipeline
         assert again(pipeline, result).image == result.image
 
 
+@pytest.mark.parametrize("margin", [21, 0])
+def test_a_new_background_may_extend_the_picture_around_the_whole_subject(margin, draw, pipeline, detectors):
+    start = photo(SIZE, [SUBJECT])
+    wider = {"outpaint": True, "outpaint_anchor": "left", "width": SIZE[0] + margin}
+    result = draw(init_img=start, remove_background="mask", steps=1, **wider, **detectors)
+    assert result.image.size == (SIZE[0] + margin, SIZE[1])
+    differs = (np.asarray(result.image)[:, : SIZE[0]] != np.asarray(start)).any(axis=-1)
+    assert not differs[inside(grown(SUBJECT, -3))].any() and differs[~inside(grown(SUBJECT, 3))].mean() > 0.95
+    assert again(pipeline, result).image == result.image
+
+
 def test_an_inverted_mask_is_its_negative(draw, pipeline):
     mask = Image.fromarray(inside(SUBJECT)).convert("L")
     result = draw(init_img=PHOTO, mask=mask, mask_invert=True, steps=2)

@@ -21,6 +21,7 @@ class Extension:
     size: Size  # of the result
     corner: tuple[int, int]  # the picture's top left, in the result
     band: int  # so many of the picture's pixels, along each edge that is extended, fade into what was drawn
+    repainted: Image.Image | None = None  # a mask over the picture, such as its background. It takes the band's place
 
     @property
     def box(self) -> Box:
@@ -43,6 +44,10 @@ class Extension:
 
     def mask(self) -> Image.Image:
         """It is white in the new part, and fades to black across the band."""
+        if self.repainted:
+            mask = Image.new("L", self.size, 255)
+            mask.paste(self.repainted, self.corner)
+            return mask
         left, top, right, bottom = self.box
         across = self._fade(left, right, self.size[0])
         down = self._fade(top, bottom, self.size[1])
@@ -59,7 +64,9 @@ class Extension:
 
     def joined(self, drawn: Image.Image) -> Image.Image:
         """Return the result, from what was drawn for the whole canvas at any size."""
-        matched = resize_picture(self._in_own_colours(flattened(drawn)), self.size)
+        drawn = flattened(drawn)
+        # Where the picture itself was repainted, its difference from what was drawn says nothing of a shift in colour.
+        matched = resize_picture(drawn if self.repainted else self._in_own_colours(drawn), self.size)
         own = matched.copy()
         own.paste(self.picture, self.corner)
         return Image.composite(matched, own, self.share_drawn())

@@ -151,7 +151,9 @@ def inpainting_inputs(options: Options, model: Model, whole: Image, mask: Image,
     return Inputs(frames, part.cut(start, size), part.cut(soft, size), hints, region=part, settled=settled)
 
 
-def outpainting_inputs(options: Options, model: Model, picture: Image, maps: list[Image | None]) -> Inputs:
+def outpainting_inputs(
+    options: Options, model: Model, picture: Image, background: Image | None, maps: list[Image | None]
+) -> Inputs:
     """The whole canvas is drawn, at the nearest size that the model takes, so that it sees all of the picture."""
     whole, box = sizes.outpainted(options, picture.size)
     size = whole if min(whole) < MIN_SIDE else sizes.size_for(whole, model)
@@ -159,11 +161,13 @@ def outpainting_inputs(options: Options, model: Model, picture: Image, maps: lis
     frame = sizes.frame_of(size, model)
     usual_band = max(model.defaults.size * BAND_SHARE, LEAST_BAND) * whole[0] / frame.inner[0]
     band = options.mask_blur or min(usual_band, min(picture.size) / 4)
-    extension = Extension(picture, whole, box[:2], max(1, round(band)))
+    repainted = background and pictures.blur_mask(pictures.resize_picture(background, picture.size), options.mask_blur)
+    extension = Extension(picture, whole, box[:2], max(1, round(band)), repainted)
     start = pictures.resize_picture(extension.canvas(), size)
     mask = extension.mask().resize(size, Pillow.Resampling.BILINEAR)
     hints, recorded = _cropped_maps(maps, start, frame.inner)
-    settled = {"width": whole[0], "height": whole[1], "init_img": picture, "controls": recorded, "only_masked": None}
+    settled = {"width": whole[0], "height": whole[1], "init_img": picture, "mask": background, "controls": recorded}
+    settled["only_masked"] = None
     return Inputs((frame,), start, mask, hints, extension=extension, settled=settled)
 
 

@@ -27,7 +27,7 @@ from sdnet.pipeline.model_cache import ModelCache
 from sdnet.pipeline.passes import Pass, about_second_pass, first_recipe, lay_out
 from sdnet.pipeline.patches import with_patches
 from sdnet.pipeline.prompting import Prompting, Reading, with_cells_escaped
-from sdnet.pipeline.reading import inputs_key, read_inputs
+from sdnet.pipeline.reading import check_inputs, inputs_key, read_inputs
 from sdnet.pipeline.sizes import TILE_STRENGTH, scaled, with_first_pass
 from sdnet.pipeline.upscaling import LATENT_UPSCALERS, Upscaling, UpscalingPlanner
 from sdnet.planning import Place, parse_place
@@ -111,6 +111,7 @@ def prepare_diffusion(
     if like and like.model is model and inputs_key(like.asked) == inputs_key(asked):
         inputs = like.inputs
     else:
+        check_inputs(options)
         scale = UpscalingPlanner(options, models).scale if _enlarges_first(options) else 1
         inputs = read_inputs(options, model, models, scale)
     controlnets = tuple(_controlnet(unit, base, models) for unit in inputs.units)

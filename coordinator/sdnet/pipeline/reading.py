@@ -43,7 +43,6 @@ def inputs_key(options: Options) -> tuple[object, ...]:
 
 def read_inputs(options: Options, model: Model, models: ModelCache, scale: float) -> Inputs:
     """Tiles with no size given enlarge the init image by `scale`."""
-    _check(options)
     keeps = (
         options.has_mask and not options.outpaint and bool(options.only_masked or not (options.width or options.height))
     )
@@ -60,7 +59,7 @@ def read_inputs(options: Options, model: Model, models: ModelCache, scale: float
         mask = _read_mask(options, start)
 
     if start and options.outpaint:
-        inputs = outpainting_inputs(options, model, start, maps)
+        inputs = outpainting_inputs(options, model, start, mask, maps)
         original = original and _extended_raster(original, inputs.extension)
     elif start and mask and keeps:
         inputs = inpainting_inputs(options, model, start, mask, maps)
@@ -141,11 +140,12 @@ def _read_start(options: Options, keeps: bool) -> tuple[Image | None, Raster | N
     return (start, raster, source) if holds_more else (start, None, None)
 
 
-def _check(options: Options) -> None:
+def check_inputs(options: Options) -> None:
+    """Refuse the options that do not go together, before any picture is read."""
     sources = {"mask": options.mask is not None, "outpaint": options.outpaint}
     sources["remove_background"] = options.remove_background == "mask"
     masks = [Flag(name) for name, is_given in sources.items() if is_given]
-    if len(masks) > 1:
+    if len(masks) > 1 and options.mask is not None:
         raise OptionError(masks[0], " and ", masks[1], " both say what to repaint", remedy="do one after the other")
     if masks and options.init_img is None:
         raise OptionError(masks[0], " needs the picture to repaint", usage="give it as --init-img FILE")
@@ -160,7 +160,7 @@ def _check(options: Options) -> None:
         raise OptionError(*cause, remedy="a large picture needs only the mask")
     if options.outpaint and not (options.width or options.height):
         raise OptionError(Flag("outpaint"), " needs the new ", Flag("width"), " or ", Flag("height"))
-    if options.mask_invert and (options.outpaint or not masks):
+    if options.mask_invert and not (sources["mask"] or sources["remove_background"]):
         raise OptionError(Flag("mask_invert"), " needs a ", Flag("mask"))
     if options.tiled and options.ref_image:
         cause = (Flag("tiled"), " cannot be combined with ", Flag("ref_image"), ", since every tile would draw it")

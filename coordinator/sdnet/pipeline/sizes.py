@@ -194,7 +194,8 @@ def outpainted(options: Options, picture: Size) -> tuple[Size, Box]:
     size = options.width or own[0], options.height or own[1]
     check_size(*size, tiled=True)
     room = size[0] - own[0], size[1] - own[1]
-    if not any(room):
+    repaints_background = options.remove_background == "mask" or options.mask is not None  # which stands for it later
+    if not any(room) and not repaints_background:
         raise OptionError(
             Flag("outpaint"),
             f" has nothing to add, since the picture of {picture[0]}x{picture[1]} fills {size[0]}x{size[1]}",

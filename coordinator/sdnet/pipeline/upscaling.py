@@ -121,7 +121,7 @@ class UpscalingPlanner:
 def _check_pixels(size: Size) -> None:
     if size[0] * size[1] > MAX_INPUT_PIXELS:
         raise OptionError(
-            Flag("upscale_model"),
-            f" would make a picture of {size[0]}x{size[1]}, and the limit is {MAX_INPUT_PIXELS:,} pixels",
+            f"upscaling would make a picture of {size[0]}x{size[1]}, and the limit is {MAX_INPUT_PIXELS:,} pixels",
+            field="upscale_model",
             remedy="start from a smaller picture, or enlarge it less",
         )

@@ -60,11 +60,11 @@ def encoded(picture):
 
 def test_txt2img(api, server):
     batch = api.txt2img(**SMALL | {"width": 100, "batch_size": 2, "sampler_name": "DPM++ 2M Karras"})
-    assert [image.size for image in batch.images] == [(96, 64)] * 2
+    assert [image.size for image in batch.images] == [(100, 64)] * 2 and batch.info["width"] == 100
     assert batch.info["all_seeds"] == [1, 2] and batch.info["sampler_name"] == "DPM++ 2M"
     assert batch.images[1].info["parameters"] == batch.info["infotexts"][1]
     assert api.png_info(batch.images[1]).parameters["Seed"] == "2"
-    alone = api.txt2img(**SMALL | {"width": 96, "seed": 2, "sampler_name": "dpm++2m", "scheduler": "Karras"})
+    alone = api.txt2img(**SMALL | {"width": 100, "seed": 2, "sampler_name": "dpm++2m", "scheduler": "Karras"})
     assert not difference(alone.image, batch.images[1]).any()
     assert not server.gallery.exists()
 

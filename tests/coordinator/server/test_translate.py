@@ -53,6 +53,13 @@ def test_a_narrow_picture_with_no_size_keeps_its_shape():
     assert (options.width, options.height) == (512, 64)
 
 
+def test_a_size_that_is_given_is_not_rounded():
+    options = order(Txt2Img, {"width": 300, "height": 150, "enable_hr": True, "hr_resize_x": 450})
+    assert (options.width, options.height, options.hires_width, options.hires_height) == (300, 150, 450, 225)
+    options = order(Img2Img, {"init_images": [encoded(PHOTO)], "width": 150})
+    assert (options.width, options.height) == options.init_img.size == (150, 100)
+
+
 def test_a_cut_out_of_one_colour_keeps_its_subject():
     cut_out = PHOTO.copy()
     cut_out.putalpha(MASK)
