@@ -179,12 +179,12 @@ class _RowReader:
         given = self._by_field(stated)
         output = given.pop("output", "")
         columns = Columns(cells.own)
+        self._warn_of_doubtful_columns(cells)
         options = self._defaults.updated(given).sized_by(given)
         options = self._with_prompts_filled(options, given, cells, columns, raw.line)
         pictures = options.init_img or options.controls or options.ref_image or options.ip_adapter_image
         if not ("prompt" in given or self._defaults.prompt or pictures or options.vary or options.mode == UPSCALE):
             raise OptionError("has no prompt; fill it in, or give a default with --prompt")
-        self._warn_of_doubtful_columns(cells)
 
         def in_path(name: str, path: Any) -> Any:
             with self._blaming(Flag(name), cells, is_default=name not in given):

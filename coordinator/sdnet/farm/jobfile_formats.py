@@ -38,6 +38,8 @@ _FENCE = re.compile(r"```\w*\s*")
 _BLANK_OR_COMMENT = re.compile(rf"\s*({COMMENT_LINE}|//|$)")
 _BETWEEN_JSON_ITEMS = re.compile(r"[\s,]*")
 
+_OPEN_CELL = re.compile(r'(?:^|[,;\t|])"[^",;\t|][^"]{0,200}$')
+
 _ONE_COLUMN = "\x1f"  # a delimiter that no line holds, so that a prompt keeps its commas
 _DELIMITERS = (_ONE_COLUMN, ",", ";", "\t", "|")
 _TOTALS = ("total", "totals", "grand total", "sum")
@@ -230,11 +232,23 @@ def _split(text: str, delimiter: str) -> list[str]:
         return [text]
 
 
+def _with_wrapped_cells_joined(head: Sequence[_TextLine]) -> Iterator[_TextLine]:
+    """A heading may hold a line break. The joined line has the number of its last part."""
+    index = 0
+    while index < len(head):
+        end = index
+        if _OPEN_CELL.search(head[index].text):
+            quotes = itertools.accumulate(line.text.count('"') for line in head[index:])
+            end = next((at for at, count in enumerate(quotes, index) if count % 2 == 0), index)
+        yield _TextLine(head[end].number, " ".join(line.text.rstrip("\n") for line in head[index : end + 1]))
+        index = end + 1
+
+
 def _possible_headers(head: Sequence[_TextLine]) -> Iterator[list[_TableHeader]]:
     """Each line as each delimiter splits it. Excel's `sep=` line settles the delimiter."""
     stated = re.fullmatch(r'"?sep=(.)"?[,;\s]*', head[0].text, re.IGNORECASE) if head else None
     delimiters = (stated[1],) if stated and stated[1] not in '" ' else _DELIMITERS
-    for line in head:
+    for line in _with_wrapped_cells_joined(head):
         text = line.text if len(line.text) < 4000 else ""
         yield [_TableHeader(line.number, delimiter, tuple(_split(text, delimiter))) for delimiter in delimiters]
 
@@ -243,16 +257,18 @@ def _find_header(head: Sequence[_TextLine], fields: Sequence[str]) -> _TableHead
     """The line and delimiter that give the most options and fields. Titles may stand above it."""
     best = None
     best_score = (0, False, 0, 0)
-    for headers in _possible_headers(head):
+    most_named = 0
+    for index, headers in enumerate(_possible_headers(head)):
         for header in headers:
             names = header.options
             named = header.named_by(fields)
             filled = sum(map(bool, header.headings)) if named else 0  # a title may be one of the fields too
             score = (len(names | named), "prompt" in names, len(header.headings), filled)
-            is_top = header.line == head[0].number
             # One name proves little below the top: 'a castle, hires' is a prompt.
-            convincing = len(names) > 1 or "prompt" in names or named or (names and is_top)
-            if convincing and score > best_score:
+            convincing = len(names) > 1 or "prompt" in names or named or (names and index == 0)
+            # A product may be called Seed or Mask, so no later line wins with fewer of the fields.
+            if convincing and score > best_score and len(named) >= most_named:
+                most_named = len(named)
                 best = header
                 best_score = score
         option_count, has_prompt, *_ = best_score
@@ -278,6 +294,7 @@ def _assumed_header(path: Path, head: Sequence[_TextLine], fields: Sequence[str]
         headings = max((list(filter(None, header.headings)) for header in headers), key=len)
         if is_table or any(resembles(name, heading) for name in fields for heading in headings):
             raise SdnetError(f"{path}: {unknown_column(fields[0], headings)}")
+        warn(f"{path} is read as a list of prompts, since it has no column for {{{fields[0]}}}")
     if is_table:
         raise SdnetError(
             f"{path} has no header that names an option, such as prompt,seed,steps. If the columns are your own, "

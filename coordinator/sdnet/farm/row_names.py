@@ -66,7 +66,7 @@ def _unknown_field(key: str, columns: Columns) -> UnknownColumn:
         try:
             check_fields(f"{{{key}}}")
         except OptionError as error:
-            if error.problem.remedy.endswith("?") or not columns.cells:  # it suggests a field such as {seed}
+            if error.problem.remedy.endswith("?"):  # it suggests a field such as {seed}
                 return UnknownColumn(*error.problem.cause, remedy=error.problem.remedy)
     return unknown_column(key, columns.cells)
 

@@ -46,6 +46,7 @@ def prompts(rows):
         ("title.csv", "SKU;;;\r\n" + SHEET),
         ("unicode.txt", SHEET.replace(";", "\t").replace("\t large", "; large").encode("utf-16")),
         ("no-suffix", SHEET),
+        ("wrapped.csv", SHEET.replace("Product name", '"Product\nname"')),
     ],
 )
 def test_a_sheet_with_no_option_fills_the_command_lines_fields(tmp_path, file, content):
@@ -136,6 +137,10 @@ def test_an_everyday_heading_is_the_users_if_it_is_marked_or_a_prompt_names_it(t
     assert list(row.columns) == ["Brand", "Model", "Mode", "#Height", "Weight", "Style", "Typ"]
     [warning] = caplog.messages
     assert "'Width (cm)' sets --width" in warning and "'#Width (cm)'" in warning
+
+
+def test_a_row_whose_cells_are_names_of_options_is_no_header(tmp_path):
+    assert prompts(read(tmp_path, "item,kind,use\nrose,Seed,Mask\nPrompt,a,b\n", prompt="{item}")) == ["rose", "Prompt"]
 
 
 def test_a_heading_that_resembles_an_option_may_be_used_far_down(tmp_path):
