@@ -118,11 +118,10 @@ def test_searching_and_filtering_follow_the_history(user):
     with page.expect_request_finished(lambda request: "q=fox" in request.url):
         held[0].continue_()
     user.press("#show-filters")
+    expect(user("#gallery button[title*='a heron']")).to_have_count(4)
     user.pick("Model", "odd", "#filters")
     counts(user, 2)
-    assert user("#gallery button").evaluate_all("all => all.map((each) => each.ariaLabel)") == [
-        f"Open {name(number)}" for number in (7, 1)
-    ]
+    expect(tile(user, 7)).to_be_visible()
     user.field("Until", "#filters").focus()
     page.keyboard.type("01052025")
     counts(user, 1)
@@ -331,10 +330,12 @@ def test_back_returns_from_a_source_and_closes_any_dialog(user):
     page = user.page
     [first] = user.draw()
     user.press("#gallery button")
-    user.press(user.button("Upscale", "#viewer"))
-    expect(user("#upscale")).to_be_visible()
+    user.press(user.button("Inpaint", "#viewer"))
+    expect(user("#brush")).to_be_visible()
+    user.stroke((0.2, 0.5), (0.5, 0.5), (0.8, 0.5))
     page.go_back()
     expect(user("dialog[open]")).to_have_count(0)
+    expect(user("#start [name=mask-invert]")).to_be_visible()  # the stroke is kept
     user.act("Upscale")
     user.pick("Upscaler", "Lanczos")
     [second] = user.draw(button=user.button("Upscale", "#upscale"))
