@@ -21,13 +21,10 @@ class Kind(Enum):
 class Folder(NamedTuple):
     """One that the page offers: a root, a farm or a farm's earlier pictures."""
 
+    id: str
     path: Path
     name: str
     kind: Kind
-
-    @property
-    def id(self) -> str:
-        return opaque_id(os.fsencode(self.path))
 
 
 class Placement(NamedTuple):
@@ -75,7 +72,8 @@ class Roots:
         path = root if kind is Kind.PLAIN else directory
         name = "/".join([self._names[root], *map(readable, path.relative_to(root).parts)])
         folder_kind = Kind.FARM if kind is Kind.PLAIN and is_farm_folder(root) else kind
-        return Placement(Folder(path, name, folder_kind), kind, any(each in self._libraries for each in above))
+        folder = Folder(opaque_id(os.fsencode(path)), path, name, folder_kind)
+        return Placement(folder, kind, any(each in self._libraries for each in above))
 
 
 def _is_shown_under(directory: Path, root: Path) -> bool:

@@ -21,7 +21,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from sdnet.library import trash
-from sdnet.library.facts import read_facts, time_of
+from sdnet.library.facts import SERVERS_NAME, read_facts, time_of
 from sdnet.library.folders import Placement, Roots
 from sdnet.library.index import Index, stamp_of
 from sdnet.library.marks import Marks, changing_marks, read_marks
@@ -90,7 +90,7 @@ class Follower:
                 self.read_marks(self._directories[path])
             else:
                 index.remove_directory(id)
-        self._note_change(roots.gallery)
+        self._find_newest()
 
     def start(self) -> None:
         self._thread.start()
@@ -144,7 +144,10 @@ class Follower:
                 if facts.damaged and entry not in directory.damaged:
                     directory.damaged.append(entry)
             self._carry_stars(directory, {facts.content for _, _, facts in found})
-            self._note_change(directory.path)
+            changed = [*gone, *(entry for entry, _, _ in found)]
+            if directory.path == self._roots.gallery and any(map(SERVERS_NAME.fullmatch, changed)):
+                self._find_newest()
+            self.changes += 1
 
     def read_marks(self, directory: Directory) -> None:
         with self._lock:
@@ -172,11 +175,9 @@ class Follower:
                 marks.stars |= carried
             self.read_marks(directory)
 
-    def _note_change(self, path: Path) -> None:
-        if path == self._roots.gallery:
-            gallery = self._directories.get(path)
-            self.newest = self._index.newest(gallery.id) if gallery else None
-        self.changes += 1
+    def _find_newest(self) -> None:
+        gallery = self._directories.get(self._roots.gallery)
+        self.newest = self._index.newest(gallery.id) if gallery else None
 
     def _stamps(self, directory: Directory) -> dict[str, int]:
         with self._lock:
@@ -264,7 +265,9 @@ class Follower:
             if directory.marks.stars:
                 self._moving_stars |= directory.marks.stars
                 self._gather_stars()
-            self._note_change(path)
+            if path == self._roots.gallery:
+                self.newest = None
+            self.changes += 1
 
     def _list_if_due(self, directory: Directory, status: os.stat_result, is_sweep: bool) -> float:
         started = time.monotonic()

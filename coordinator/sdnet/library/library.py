@@ -90,6 +90,7 @@ class Outcome:
 class Facets(NamedTuple):
     models: list[str]
     folders: dict[Folder, int]  # with the number of pictures in each
+    verdicts: dict[Folder, Counter[Verdict]]  # of the farms
     deleted: int
 
 
@@ -177,10 +178,9 @@ class Library:
                 models.add(model)
                 counts[directories[id].placement.folder.path] += count
         folders = {folder: counts[folder.path] for folder in self.folders().values()}
-        return Facets(sorted(filter(None, models), key=str.casefold), folders, deleted)
-
-    def count_judged(self, folder: Folder, verdict: Verdict) -> int:
-        return len(self.keys(Filters(folder=folder.id, verdict=verdict))) if folder.kind is Kind.FARM else 0
+        farms = [each for each in directories.values() if each.placement.kind is Kind.FARM]
+        verdicts = {farm.placement.folder: self._count_verdicts(farm) for farm in farms}
+        return Facets(sorted(filter(None, models), key=str.casefold), folders, verdicts, deleted)
 
     def mark(self, keys: Sequence[str], starred: bool | None, verdict: VerdictOrNone | None) -> Outcome:
         """None leaves that mark as it is."""
@@ -237,6 +237,14 @@ class Library:
             return file.row.entry
 
         return self._change(keys, remove, "deleted for good", prefers_deleted=True)
+
+    def _count_verdicts(self, farm: Directory) -> Counter[Verdict]:
+        """The marks also have the verdicts on pictures that were replaced or deleted, which do not count."""
+        counts = Counter[Verdict]()
+        for verdict in Verdict:
+            conditions = self._conditions(Filters(verdict=verdict), [farm])
+            counts[verdict] = len(self.index.keys(_scope([farm]), conditions))
+        return counts
 
     def _report_verdicts(self, folder: Path) -> None:
         self._judged.discard(folder)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import secrets
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import asdict
@@ -128,7 +129,7 @@ def facets(service: TheService) -> dict[str, Any]:
     found = service.pictures.facets()
     folders = [
         {"id": folder.id, "name": folder.name, "is_farm": folder.kind is Kind.FARM, "count": count}
-        | {verdict.value: service.pictures.count_judged(folder, verdict) for verdict in Verdict}
+        | {verdict.value: found.verdicts.get(folder, Counter())[verdict] for verdict in Verdict}
         for folder, count in found.folders.items()
     ]
     return {"models": found.models, "folders": folders, "deleted": found.deleted}

@@ -312,6 +312,7 @@ def test_a_farm_is_a_folder_with_verdicts_and_its_earlier_pictures_are_another(s
         marks.set_verdict("A-2.png", content_id_of(out / "A-2.png"), Verdict.KEPT)
     shows(library, "A-2.png", verdict=Verdict.KEPT)
     assert names(library, verdict="none") == ["A-10.png"]
+    assert list(library.facets().verdicts.values()) == [{Verdict.KEPT: 1, Verdict.REJECTED: 1}]
     write(out / "A.png", "redone")
     shows(library, "A.png", "A-10.png", verdict="none")
 
