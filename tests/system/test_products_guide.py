@@ -26,7 +26,7 @@ def test_the_commands_run(desk_and_phone, tmp_path, monkeypatch):
     Path("products.csv").write_text("".join(sheet), encoding="cp1252", newline="\r\n")
     Path("photos").mkdir()
     for sku in SKUS:
-        photo((64, 64)).save(f"photos/{sku}.jpg", quality=95)
+        photo((48, 63)).save(f"photos/{sku}.jpg", quality=95)
     here = ["--worker", desk_and_phone[0].address, "--place", "desk", "--type", "f32", "--steps", "1"]
     here += ["--background-detector", str(write_detectors(tmp_path)["background_detector"])]
 
@@ -57,8 +57,6 @@ def test_the_commands_run(desk_and_phone, tmp_path, monkeypatch):
         ("'00124", "Salt & pepper mill", "00124.jpg", ""),
         ("B-7", "Crème jug", "B-7.jpg", "kept"),
     ]
-    cut_out, scene, original = (
-        np.array(Image.open(name)) for name in ("cut-outs/B-7.png", "scenes/B-7.png", "photos/B-7.jpg")
-    )
-    assert (cut_out[2, 2, 3], cut_out[32, 32, 3]) == (0, 255)
-    assert np.array_equal(scene[32, 32], original[32, 32]) and not np.array_equal(scene[:4], original[:4])
+    cut_out, banner = (np.array(Image.open(name), int) for name in ("cut-outs/B-7.png", "banners/B-7.jpg"))
+    assert (cut_out[2, 2, 3], cut_out[32, 24, 3]) == (0, 255)
+    assert np.abs(banner[32, 60] - cut_out[32, 24, :3]).max() < 20

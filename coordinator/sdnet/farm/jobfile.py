@@ -243,7 +243,8 @@ class _RowReader:
                 cause = f"a prompt cannot use the column {values.shown(heading)}, which sets --{flag_of(option)}"
                 raise UnknownColumn(cause, remedy=how_to_mark(heading))
         # Where only the user's columns tell the rows apart, braces in a default must be meant for those.
-        strict = is_default and (bool(cells.own and not cells.given) or not self._found.isdisjoint(names))
+        is_data = not cells.given and (bool(cells.table) or not all(map(is_note, cells.own)))
+        strict = is_default and (is_data or not self._found.isdisjoint(names))
         for name in columns.unknown(names, strict=strict):
             if cells.own:
                 warn(f"{{{name}}} is drawn as text, since there is no such column")

@@ -9,9 +9,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from sdnet.cluster import NoWorker
+from sdnet.farm.jobfile import read_jobs
 from sdnet.farm.manifest import JobFile, ManifestEntry, listed_before, update_verdicts, write_manifest
 from sdnet.farm.manifest_csv import as_cell
 from sdnet.library.marks import Verdict, changing_marks, content_id_of
+from sdnet.options import Options
+from support.painter import Painter, farm
 
 MUG = ManifestEntry(2, "a.jpg", "a mug", 2**63 - 1, ("desk",), 1.5, columns={"SKU": "00123", "Status": "<new>"})
 GRID = ManifestEntry(2, "grid.png", "a mug", None, grid=True)
@@ -49,6 +53,18 @@ def test_the_lists_hold_the_columns_and_follow_the_verdicts(tmp_path):
     mark(tmp_path, "a.jpg", None)
     update_verdicts(tmp_path)
     assert {path.name: path.read_bytes() for path in tmp_path.glob("[!.]*")} == before
+
+
+def test_the_rows_that_an_interrupted_run_did_not_reach_keep_their_columns(tmp_path):
+    def rows(text):
+        (tmp_path / "jobs.csv").write_text(text)
+        return read_jobs(tmp_path / "jobs.csv", Options(prompt="a {item}"), "{sku}")
+
+    farm(tmp_path, rows("sku;item\nA;mug\nB;jug\n"))
+    with pytest.raises(NoWorker):
+        farm(tmp_path, rows("sku;item\nA;mug\nC;pot\nB;jug\n"), Painter(stop_after=0))
+    listed = [row[:3] for row in table(tmp_path / "manifest.csv", ";")]
+    assert listed == [["sku", "item", "file"], ["A", "mug", "A.png"], ["B", "jug", "B.png"]]
 
 
 def test_a_verdict_that_is_given_while_the_farm_writes_is_not_lost(tmp_path):
