@@ -17,6 +17,7 @@ from support.any_options import any_options, files, picture_bytes
 
 CONTROL_COLUMNS = {field.flag for field in FIELDS.values() if field.is_control_column}
 # A row names its pictures by file, and its `output` is not an option.
+# If it only upscales, its own width and height are the result's too.
 ROWS = any_options(pictures=files, output=None)
 
 
@@ -42,7 +43,7 @@ def read_back(path, text):
 @given(ROWS.filter(names_nothing_on_disk))
 def test_any_options_survive_a_json_line(folder, options):
     row = {"prompt": ""} | to_json(options)
-    assert read_back(folder / "jobs.jsonl", json.dumps(row)) == options
+    assert read_back(folder / "jobs.jsonl", json.dumps(row)) == options.sized_by(row)
 
 
 def fits_a_cell(value):
@@ -68,7 +69,7 @@ def test_any_options_that_cells_can_hold_survive_a_csv_row(folder, options):
         unfit |= CONTROL_COLUMNS
     row = {"prompt": "a boat"} | {flag: value for flag, value in row.items() if flag not in unfit}
     try:
-        expected = Options.from_dict(row)
+        expected = Options.from_dict(row).sized_by(row)
     except OptionError:  # What is left needed something that was dropped.
         assume(False)
     text = io.StringIO()
