@@ -113,16 +113,17 @@ def test_a_local_ray_draws_reports_bad_rows_and_calls_nobody(host, jobs, expecte
     Image.radial_gradient("L").resize((64, 64)).save(tmp_path / "start.png")
     write_upscaler(tmp_path / "x2.safetensors", "compact", 2)
     (few := tmp_path / "jobs.csv").write_text(
-        "prompt,seed,vae,mode,init-img,upscale-model\nbad,1,absent.safetensors\na {red|red} house,1\n"
-        ",,,upscale,start.png,x2.safetensors\n"
+        "prompt,seed,vae,mode,init-img,upscale-model,output\nbad,1,absent.safetensors\na {red|red} house,1\n"
+        ",,,upscale,start.png,x2.safetensors\na boat,,,,,,boat.webp\n"
     )
     done = host.run(farm(few, tmp_path / "out", "--engine", "ray"))
     assert done.returncode == 1 and "Traceback" not in done.stderr, done.stderr
     assert "line 2" in done.stderr and "absent.safetensors" in done.stderr
-    house, enlarged = pixels(tmp_path / "out").values()
+    house, enlarged, _ = pixels(tmp_path / "out").values()
+    assert Image.open(tmp_path / "out/boat.webp").format == "WEBP"
     np.testing.assert_equal(house, list(expected.values())[1])
     assert enlarged.shape == (128, 128)
-    kept = options_from_picture(tmp_path / "out" / manifest(tmp_path / "out")[-1]["file"]).init_img
+    kept = options_from_picture(tmp_path / "out" / manifest(tmp_path / "out")[-2]["file"]).init_img
     assert (kept.name, kept) == ("start.png", (tmp_path / "start.png").read_bytes())
     assert unroutable_attempts(host) == 0
     wait_until(lambda: not subprocess.check_output(["ip", "netns", "pids", host.name]), what="Ray's processes to end")

@@ -254,7 +254,7 @@ def _advise(totals: BatchTotals, folder: Path, *, redo: bool) -> None:
         log.info("pictures that were replaced, and are now in %s: %d", folder / EARLIER, totals.replaced)
     if totals.rejects and not redo:
         log.info("marked as rejected: %s. `sdnet redo %s` draws them with new seeds", _some(totals.rejects), typed)
-    if redo and not (totals.drawn or totals.rejects or totals.unlisted_rejects):
+    if redo and not (totals.drawn or totals.replaced or totals.rejects or totals.unlisted_rejects):
         log.info("no picture is marked as rejected; `sdnet pick %s --reject NAME` marks one", typed)
 
 

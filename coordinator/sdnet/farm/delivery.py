@@ -205,6 +205,7 @@ class Delivery:
         finally:
             staged.unlink(missing_ok=True)
             self._conclude(move)
+        self.set_aside += bool(move.aside)
         [picture] = self._journal.pictures("id = ?", move.picture)
         return picture
 
@@ -231,7 +232,6 @@ class Delivery:
         if replaced:
             if move.aside and not self._is_one_name(replaced.name, move.file):
                 _remove_if_duplicate(self._folder / replaced.name, self._folder / move.aside)
-            self.set_aside += bool(move.aside)
             journal.update(replaced.id, file=move.aside, version=move.version)
             journal.query("UPDATE pictures SET lineage = ? WHERE lineage = ?", replaced.lineage, picture.lineage)
         journal.update(picture.id, name=move.file, file=move.file, content=move.content)
