@@ -43,7 +43,11 @@ def read_back(path, text):
 @given(ROWS.filter(names_nothing_on_disk))
 def test_any_options_survive_a_json_line(folder, options):
     row = {"prompt": ""} | to_json(options)
-    assert read_back(folder / "jobs.jsonl", json.dumps(row)) == options.sized_by(row)
+    found = read_back(folder / "jobs.jsonl", json.dumps(row))
+    if options.only_upscales and options.upscale_scale and (options.width or options.height):
+        assert "both say how large" in found.message
+    else:
+        assert found == options.sized_by(row)
 
 
 def fits_a_cell(value):
