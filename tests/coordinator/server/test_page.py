@@ -59,7 +59,7 @@ def test_drawing_a_picture(user, server):
     user.type("Seed", "9007199254740993 ")
     user.press("#draw")
     expect(user("#queued")).to_have_text("Queued behind 1 job.")
-    expect(user("#stage-status")).to_contain_text("1 more in the queue")
+    expect(user("#stage-status")).to_contain_text("1 more job")
     expect(user("#stage-status")).to_be_in_viewport(ratio=1)
     expect(user("#queue .status").nth(1)).to_have_text("waiting")
     assert user.fits()

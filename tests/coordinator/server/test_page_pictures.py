@@ -104,9 +104,9 @@ def test_prompt_forms_are_followed_and_the_first_releases_pictures_keep_theirs(u
 def test_a_mask_painted_on_a_turned_photo_changes_only_what_it_covers(user, saved):
     exif = Image.Exif()
     exif[ExifTags.Base.Orientation] = 6
-    path = saved("photo.jpg", (2000, 3000), exif=exif)
+    path = saved("photo.jpg", (1000, 3000), exif=exif)
     start_from(user, path)
-    expect(user("#start .size")).to_have_text("3000×2000")
+    expect(user("#start .size")).to_have_text("3000×1000")
     user.press(user.button("Mask"))
     expect(user("#brush img")).to_have_js_property("naturalWidth", 2048)
     user.stroke((0.2, 0.25), (0.3, 0.25), (0.4, 0.25), pointer="pen")
@@ -120,15 +120,15 @@ def test_a_mask_painted_on_a_turned_photo_changes_only_what_it_covers(user, save
     assert user.fits()
     user.page.reload()  # with the brush still open
 
-    expect(user("#start .size")).to_have_text("3000×2000, masked")
+    expect(user("#start .size")).to_have_text("3000×1000, masked")
     expect(user("#start .thumbnail img")).to_have_js_property("naturalWidth", 384)
     [picture] = user.draw()
-    assert picture.size == (3000, 2000)
+    assert picture.size == (3000, 1000)
     repainted = changed(picture, ImageOps.exif_transpose(Image.open(path)))
     assert around(repainted, 0.22, 0.25).mean() > 0.9
     rows, columns = np.nonzero(repainted)
     assert 0.12 < columns.min() / 3000 < 0.2 and columns.max() / 3000 < 0.38
-    assert abs((rows.min() + rows.max()) / 2 - 500) < 8
+    assert abs((rows.min() + rows.max()) / 2 - 250) < 8
 
 
 @on_a_phone
@@ -347,10 +347,11 @@ def test_starting_from_a_gallery_picture(user):
     assert not changed(pictures.read_picture(settings(second).init_img), first).any()
 
 
-def test_a_result_that_is_larger_than_any_upload_is_described(server):
+def test_a_result_that_is_larger_than_any_upload_is_described(server, tmp_path):
     server.gallery.mkdir(exist_ok=True)
     file = server.gallery / "20260101-000000-000000-1.png"
-    Image.new("1", (8000, 8000)).save(file)
+    Image.new("1", (8000, 8000)).save(tmp_path / file.name)
+    shutil.move(tmp_path / file.name, file)  # Half a file would get another key.
     [listed] = wait_until(lambda: server.get("/page/gallery", params={"q": file.name}).json()["pictures"])
     about = server.get(f"/page/gallery/{listed['key']}/parameters").json()
     file.unlink()

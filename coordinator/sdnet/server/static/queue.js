@@ -48,6 +48,7 @@ async function dismiss(path, items, refresh) {
 function announce(jobs) {
   const ahead = jobs.findIndex((job) => ownJobs.has(job.id) && !announced.has(job.id));
   for (const { id } of jobs) if (ownJobs.has(id)) announced.add(id);
+  if (!jobs.length) setText($("#queued"), "");
   if (ahead < 1) return;
   $("#queued").textContent = `Queued behind ${counted(ahead, "job")}.`;
   clearTimeout(hiding);

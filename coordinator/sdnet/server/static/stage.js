@@ -1,7 +1,7 @@
 // The stage, which shows the newest picture, and the preview of the one that is being drawn.
 
 import { showActions } from "./actions.js";
-import { $, keepingFocus, setText } from "./dom.js";
+import { $, counted, keepingFocus, setText } from "./dom.js";
 import { view } from "./gallery.js";
 import { clearProblem, showProblem } from "./messages.js";
 import { isWanted, progress, title } from "./queue.js";
@@ -55,7 +55,7 @@ function showJob(job, others) {
   enlarged &&= Boolean(job);
   Object.assign($("#stage-progress"), { hidden: !job, max: job?.steps || 1, value: job?.step ?? 0 });
   if (!job) return;
-  setText($("#stage-status"), progress(job) + (others ? `\n${others} more in the queue` : ""));
+  setText($("#stage-status"), progress(job) + (others ? `\n${counted(others, "more job")}` : ""));
   preview.alt = `Preview of ${title(job)}`;
   fetchPreview(job);
 }
