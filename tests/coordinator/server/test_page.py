@@ -1,5 +1,6 @@
 """The web page's form, queue and gallery, against a server that splits each picture over two workers."""
 
+import random
 import re
 import signal
 import time
@@ -267,6 +268,24 @@ def test_a_mistyped_sampler_in_a_grid_marks_the_grid_and_not_the_sampler(user):
     user.type("Values", "Euler, Heun")
     expect(user("[aria-invalid]")).to_have_count(0)
     assert len(user.draw(3)) == 3
+
+
+def test_no_field_and_no_list_misreads_a_comma(user):
+    """The rows' fields are in templates, so this hands their text to the page's own reader."""
+    generator = random.Random(0)
+    lists = [[generator.randrange(1000) / 100 for _ in range(generator.randint(2, 6))] for _ in range(100)]
+    typed = [generator.choice([";", "; ", ", "]).join(f"{each:g}".replace(".", ",") for each in own) for own in lists]
+    typed += [generator.choice([",", ", "]).join(f"{each:g}" for each in own) for own in lists]
+    script = """async (typed) => {
+      const { decimalList, valueOf } = await import("./static/numbers.js");
+      const roots = [document, ...[...document.querySelectorAll("template")].map((each) => each.content)];
+      const fields = roots.flatMap((root) => [...root.querySelectorAll("[inputmode], [type=number]")]);
+      const read = (field) => [field.inputMode, valueOf(Object.assign(field, { value: "1,024" }))].join(" ");
+      return [typed.map(decimalList), fields.map(read)];
+    }"""
+    sent, values = user.page.evaluate(script, typed)
+    assert [list(map(float, text.split(","))) for text in sent] == lists * 2
+    assert set(values) == {"decimal 1.024", "numeric 1,024"}
 
 
 def test_a_blank_prompt_draws_its_placeholder_and_a_field_that_is_off_blocks_nothing(user):

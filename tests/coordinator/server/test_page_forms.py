@@ -137,6 +137,7 @@ def test_whatever_replaces_or_removes_part_of_the_form_can_be_undone_after_a_rel
 @on_a_phone
 def test_a_drop_goes_where_it_was_dropped_and_the_brush_can_redo(user, other):
     open_released_form(user)
+    expect(user(".map[aria-busy=true]")).to_have_count(0)  # A map that comes would move the button.
     user.drop(user.button("Add a ControlNet"), other)
     expect(user("#control .name")).to_have_text(["lines.png", "other.png"])
     user.open("references")
