@@ -189,7 +189,9 @@ class Planner:
                 caption=wanted.caption.stored(),
                 files=own.files if own else None,
             )
-        journal.update(number, name=self._name(claim, current, own.first if own else number, seed, subseed), encoding=encoding)
+        journal.update(
+            number, name=self._name(claim, current, own.first if own else number, seed, subseed), encoding=encoding
+        )
         journal.commit()
         [picture] = journal.pictures("id = ?", number)
         return picture

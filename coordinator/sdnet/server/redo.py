@@ -25,7 +25,7 @@ log = logging.getLogger(__name__)
 STOP_SECONDS = 10.0  # for the farm to note what it has finished
 # The farm's command may name any folder, so the server's list of its own is not enough. A path with spaces is taken
 # to go on while the next words lead to another slash.
-_FOLDERS = re.compile(r"(?<![\w.:/\\-])(?:[A-Za-z]:)?[/\\](?:[^/\\\n,;:]*[/\\])*")
+_FOLDERS = re.compile(r"(?<![\w.:/\\-])(?:[A-Za-z]:)?[/\\](?:[^/\\\n;:]*[^/\\\s'=][/\\])*")
 
 
 @dataclass
@@ -111,7 +111,7 @@ class Redoer:
             self._library.follower.catch_up(run.folder.path)
             drawn = f"{self._done(run):,} of {len(run.rejects):,} redrawn."
             run.message = f"Stopped, with {drawn}" if run.stopped else drawn
-            if run.process.returncode and not run.stopped:
+            if not run.stopped and (run.process.returncode or run.done < len(run.rejects)):
                 log.error("the redo of %s failed: %s", run.folder.path, said.strip())
                 run.failed = True
                 run.message += " " + self._for_page(Problem.of(_FOLDERS.sub("", _cause(said))))
@@ -120,5 +120,6 @@ class Redoer:
 
 
 def _cause(said: str) -> str:
-    errors = re.findall(r"^error: (.+)", said, re.MULTILINE)
-    return str(errors[-1]) if errors else "the server's log says what failed"
+    """A reject that no row asks for any more is only warned of."""
+    causes = re.findall(r"^error: (.+)", said, re.MULTILINE) or re.findall(r"^warning: (.+)", said, re.MULTILINE)
+    return str(causes[-1]) if causes else "the server's log says what failed"

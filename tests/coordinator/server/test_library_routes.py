@@ -1,17 +1,20 @@
 """The library over HTTP, with pictures that the page and the command line have really drawn."""
 
 import io
+import json
 import shutil
+import signal
 import uuid
 import zipfile
 
+import psutil
 import pytest
 from PIL import Image
 
 from sdnet.cli.main import main
 from support.library import write
 from support.server import Server
-from support.workers import KEY, wait_until
+from support.workers import KEY, has_ended, wait_until
 
 SMALL = {"prompt": "a red house", "width": 64, "height": 64, "steps": 1, "seed": 1}
 
@@ -143,3 +146,33 @@ def test_a_listing_is_paged_selected_and_saved(server, photos):
         saved = {name: archive.read(name) for name in archive.namelist()}
     assert saved == {path.name: path.read_bytes() for path in (photos / "many").iterdir()}
     assert server.post("/page/gallery/archives", {"keys": [*keys, "gone"]}).status_code == 404
+
+
+def test_a_redo_says_why_it_fails_and_ends_with_the_server(server, worker, photos, tmp_path):
+    """It stops the server, so it is the last test."""
+    jobs = tmp_path / "my jobs" / "jobs.csv"
+    jobs.parent.mkdir()
+    jobs.write_text("prompt,output\na mug,A.png\n")
+    small = ["-m", "demo", "--type=f32", "-W64", "-H64", "--steps=1", f"--worker={worker.address}"]
+    assert main(["farm", str(jobs), "-o", str(photos / "out"), *small]) == 0
+    mug = picture(server, "A.png", verdict="none")
+    url = f"/page/gallery/folders/{mug['folder']}/redo"
+    assert "is rejected" in server.post(url).json()["detail"]
+    server.post("/page/gallery/marks", {"keys": [mug["key"]], "verdict": "rejected"})
+    wait_until(lambda: '"rejected"' in json.dumps(json.loads((photos / "out/manifest.json").read_text())["pictures"]))
+
+    jobs.rename(tmp_path / "away")
+    assert server.post(url).ok
+    ended = wait_until(lambda: not (redo := server.state()["redo"])["running"] and redo)
+    assert ended["failed"] and "The job file jobs.csv is gone" in ended["message"] and "/" not in ended["message"]
+
+    (tmp_path / "away").rename(jobs)
+    worker.process.send_signal(signal.SIGSTOP)  # so that the redo cannot end by itself
+    try:
+        assert [server.post(url).status_code for _ in range(2)] == [200, 503]
+        [child] = [each for each in psutil.Process(server.process.pid).children() if "redo" in each.cmdline()]
+        server.process.send_signal(signal.SIGINT)
+        server.process.wait(60)
+        assert has_ended(child)
+    finally:
+        worker.process.send_signal(signal.SIGCONT)
