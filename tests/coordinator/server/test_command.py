@@ -31,6 +31,8 @@ from support.workers import has_ended, wait_until
         (["-m", "missing.safetensors"], "missing.safetensors"),
         (["--sampling-method", "guess"], "no sampler"),
         (["-i", "a.png"], "for each request"),
+        (["--format", "jpeg"], "the gallery holds PNG files"),
+        (["--library", __file__], "--library must be a folder"),
         (["--tls-cert", "missing.pem"], "--tls-cert"),
     ],
 )

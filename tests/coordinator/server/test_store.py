@@ -200,6 +200,15 @@ def test_a_new_picture_is_filed_first_after_the_clock_goes_back(tmp_path, monkey
     assert added[0] == "20261025-025959-999999-9.png" and Gallery(tmp_path).names() == added[::-1]
 
 
+def test_the_gallery_is_listed_only_for_its_first_picture(tmp_path, monkeypatch):
+    gallery = Gallery(tmp_path)
+    added = [gallery.add(b"png", 9)]
+    with monkeypatch.context() as patch:
+        patch.setattr(Gallery, "names", None)
+        added.append(gallery.add(b"png", 1))
+    assert gallery.names() == added[::-1]
+
+
 def test_the_queue_and_the_default_gallery_are_private_and_a_chosen_gallery_is_left(tmp_path):
     queue, default, chosen = (tmp_path / name for name in ("queue", "default", "chosen"))
     for folder in (queue, default, chosen):  # as earlier releases made them
