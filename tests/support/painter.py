@@ -10,9 +10,10 @@ from PIL import Image
 from sdnet import Options, SdnetError
 from sdnet.cluster import NoWorker
 from sdnet.families import ModelError
-from sdnet.farm.batch import BatchListener, run_batch
+from sdnet.farm.batch import run_batch
 from sdnet.farm.engine import FinishedFile
 from sdnet.farm.jobfile import JobRow
+from sdnet.farm.reporting import BatchListener
 from sdnet.pictures.writing import FORMATS
 
 

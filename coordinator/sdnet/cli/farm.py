@@ -21,10 +21,11 @@ from pathlib import Path
 from sdnet.cli import flags
 from sdnet.cli.progress import LINE_SECONDS, load_tqdm, shown_progress
 from sdnet.context import Context, active_context
-from sdnet.farm.batch import BatchListener, BatchTotals, explained, run_batch
+from sdnet.farm.batch import run_batch
 from sdnet.farm.engine import FarmEngine, LocalEngine
 from sdnet.farm.jobfile import BadRow, JobRow, read_jobs
 from sdnet.farm.last_command import LastCommand, last_command, remember
+from sdnet.farm.reporting import BatchListener, BatchTotals, explained
 from sdnet.library.marks import EARLIER, is_farm_folder
 from sdnet.options.expansion import picture_count
 from sdnet.planning.reasons import format_seconds

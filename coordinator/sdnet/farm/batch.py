@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -25,6 +25,7 @@ from sdnet.farm.manifest import JobFile
 from sdnet.farm.picture_names import without_ending
 from sdnet.farm.pinned_files import PinnedFiles
 from sdnet.farm.plans import Action, Claim, Plan, Planner
+from sdnet.farm.reporting import BatchListener, BatchTotals, explained
 from sdnet.farm.row_expansion import WantedPicture, expand_row
 from sdnet.farm.tasks import Grid, Task
 from sdnet.library.marks import Verdict
@@ -37,43 +38,6 @@ TICK_SECONDS = 0.25
 _MAX_BAD_MODELS = 256
 _NOT_DRAWN = "not drawn yet; a run without --redo draws it"
 log = logging.getLogger(__name__)
-
-
-@dataclass
-class BatchTotals:
-    drawn: int = 0
-    kept: int = 0  # finished by an earlier run, whatever their verdict
-    failed: int = 0
-    replaced: int = 0  # moved to earlier/
-    postponed: int = 0  # new or edited, and left alone by a redo
-    protected: list[str] = field(default_factory=list)  # marked as kept, though their rows have changed
-    rejects: list[str] = field(default_factory=list)  # still marked as rejected at the end
-    unlisted_rejects: list[str] = field(default_factory=list)  # those that no row asks for
-    by_worker: dict[str, int] = field(default_factory=dict)
-    manifest: Path | None = None
-
-
-class BatchListener:
-    """Its methods are called on the thread that runs the batch."""
-
-    def opened(self, identity: str) -> None:
-        """The folder is locked. `identity` tells its journal from any other."""
-
-    def progress(self, totals: BatchTotals, activity: Callable[[], str]) -> None:
-        """This is called after each picture, and a few times a second."""
-
-    def failed(self, line: int, message: str) -> None:
-        """A row, or one picture of it, cannot be drawn. The rest go on."""
-
-
-def explained(error: BaseException) -> str:
-    """A message for any error, since one row that meets a bug must not end a night's work."""
-    if isinstance(error, SdnetError | OSError):
-        return str(error)
-    log.debug("the error came from here", exc_info=error)
-    if isinstance(error, MemoryError):
-        return "this machine ran out of memory"
-    return f"{error!r:.300}; -v shows where"
 
 
 def _model_key(options: Options) -> tuple[object, ...]:
@@ -106,6 +70,7 @@ class _BatchRun:
         self._reported_at = 0.0
         self._pinned_files = PinnedFiles(folder.journal)
         self._put_off: list[Task] = []  # until every row has claimed its own picture
+        self._bad_rows: list[tuple[int, str]] = []  # of a redo, each with its line and its error
         self._repeated_names: dict[str, int] = {}  # with the line that was refused for repeating each
         # Looking for a model that is not there can take seconds, and ten thousand rows may name it.
         self._bad_models: LRUCache[tuple[object, ...], Problem] = LRUCache(_MAX_BAD_MODELS)
@@ -356,7 +321,20 @@ class _BatchRun:
 
     def _refuse(self, line: int, columns: Mapping[str, str], message: str) -> None:
         self._listing.failed(self._listing.add(line, "", columns), message)
-        self._report(line, message)
+        if self._redo:
+            self._bad_rows.append((line, message))
+        else:
+            self._report(line, message)
+
+    def count_rejects(self) -> None:
+        """A row that cannot be read fails a redo only if it may be a reject's."""
+        totals = self.totals
+        for name in self._folder.verdicts.marked(Verdict.REJECTED):
+            rejects = totals.rejects if self._listing.has(name) else totals.unlisted_rejects
+            rejects.append(name)
+        if totals.unlisted_rejects:
+            for line, message in self._bad_rows:
+                self._report(line, message)
 
     def _report(self, line: int, message: str) -> None:
         self.totals.failed += 1
@@ -399,8 +377,6 @@ def run_batch(
             folder.journal.earlier_rules.note_run_completed()
         folder.delivery.bring_back_kept()  # which the user asked for during the run
         totals.replaced = folder.delivery.set_aside
-        for name in folder.verdicts.marked(Verdict.REJECTED):
-            rejects = totals.rejects if folder.listing.has(name) else totals.unlisted_rejects
-            rejects.append(name)
+        batch.count_rejects()
         totals.manifest = folder.write_lists(batch.job_file, unfinished=False)
         return totals

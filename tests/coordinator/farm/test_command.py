@@ -17,6 +17,19 @@ from sdnet.pictures import read_metadata
 from support.workers import KEY, Worker, start_workers, wait_until
 
 ROWS = 24
+# The signal comes when a picture has its name and the journal does not know it yet, however slow the machine is.
+KILLED_AT_THE_SEVENTH = """
+import itertools, os, signal
+from sdnet.cli.main import main
+
+def replace(source, target, replace=os.replace, count=itertools.count(1)):
+    replace(source, target)
+    if str(target).endswith(".jpg") and next(count) == 7:
+        os.kill(os.getpid(), signal.SIGKILL)
+
+os.replace = replace
+main()
+"""
 
 
 @pytest.fixture(scope="module")
@@ -91,15 +104,11 @@ def test_twenty_rejects_of_two_hundred_are_redone_through_a_kill(workers, tmp_pa
     rejects = set(sorted(before)[::10])
     assert main(["pick", str(out), "--reject", *rejects]) == 0
 
-    redo = [sys.executable, "-m", "sdnet", "redo", out, "--json"]
-    with subprocess.Popen(redo) as killed:
-        while not any(out.glob("earlier/*.jpg")) or not changed():
-            assert killed.poll() is None
-            time.sleep(0.002)
-        killed.kill()
-    first = {name: file for name, file in delivered().items() if name in changed()}
+    killed = subprocess.run([sys.executable, "-c", KILLED_AT_THE_SEVENTH, "redo", out])
+    first = dict(delivered().items() - before.items())
     assert killed.returncode == -signal.SIGKILL and delivered().keys() == before.keys()
-    assert json.loads(subprocess.check_output(redo))["drawn"] == 20 - len(first)
+    redo = [sys.executable, "-m", "sdnet", "redo", out, "--json"]
+    assert json.loads(subprocess.check_output(redo))["drawn"] == 20 - len(first) == 13
 
     assert changed() == rejects and delivered().items() > first.items()
     aside = {path.name.replace(".v1", ""): path.read_bytes() for path in out.glob("earlier/*")}

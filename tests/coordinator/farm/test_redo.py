@@ -88,6 +88,17 @@ def test_a_reject_that_is_named_after_its_prompt_can_be_mended(sdnet):
     assert sorted(pictures(OUT)) == ["a-dog.png", "a-red-cat.png", "earlier/a-cat.v1.png"] and not sdnet(FARM)
 
 
+def test_a_bad_row_fails_a_redo_only_if_it_may_be_a_rejects(sdnet, caplog):
+    head = "prompt,output,steps"
+    write("a,A,", "Total,,none", head=head)
+    sdnet(FARM, 1)
+    sdnet("pick out --reject A")
+    assert len(sdnet("redo out")) == 1 and listed("error")[1]
+    sdnet("pick out --reject A")
+    write("a,A,many", "Total,,none", head=head)
+    assert not sdnet("redo out", 2) and "line 2: --steps" in caplog.text and "not redone" in caplog.text
+
+
 def test_a_kept_picture_outlasts_changes_until_its_mark_is_cleared(sdnet, caplog):
     write("a,A", "b,B", "c,C")
     sdnet(FARM)
