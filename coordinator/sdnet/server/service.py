@@ -274,6 +274,9 @@ class JobService:
         self.redacted.add_options(options)  # the server that stored it may have had other folders
         with replaying(stored.entry.picks[skipped:]):
             prepared = prepared_as_before(self._pipeline, options, stored.entry.files)
+        # A job of format 1 lists no files. It was accepted with flags in its grid, and keeps them.
+        if stored.entry.request_id and stored.entry.files is not None:
+            prepared = with_page_labels(prepared)
         hold = self._gallery_is_blocked
         job = self.job_queue.submit(prepared, id=stored.entry.id, admitted=True, alone=alone, hold=hold)
         return self._follow(ServerJob(job, stored, None, keep=True, restored=True, skipped=skipped)).outcome

@@ -157,8 +157,12 @@ def test_the_notice_of_a_restart_goes_with_the_last_of_its_jobs_and_cancel_all_s
 def test_a_grid_of_the_page_has_the_pages_labels_also_after_a_restart(serving):
     job = replace(JOB, vary=("cfg-scale=3,5",))
     with serving() as service:
-        service.submit_once(job, "first")
-        service.submit_once(job, "second")
+        blocker = service.submit_options(ENDLESS)
+        wait_until(lambda: blocker.job.state == "running")
+        service.submit_once(job, "before")
+    blocker.stored.remove()
+    with serving() as service:
+        service.submit_once(job, "after")
         service.submit_request(lambda: job, "127.0.0.1", keep=True).outcome.result(120)
         drawn = finish(service)
     cells, grids = ([each for each in drawn if (each.width > 64) == is_grid] for is_grid in (False, True))
