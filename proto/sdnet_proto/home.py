@@ -18,6 +18,7 @@ ENTRIES = frozenset(
         "converted",
         "defaults",
         "devices",
+        "farms",
         "fingerprints",
         "gallery",
         "hashes",

@@ -8,6 +8,7 @@ import shutil
 from pathlib import Path
 
 import pytest
+from PIL import Image
 
 from sdnet import Options, options_from_picture
 from sdnet.cli.main import main
@@ -78,6 +79,20 @@ def test_its_farm_keeps_what_is_there_and_draws_what_was_lost(worker, models, ho
         assert [each["seed"] for each in listed["pictures"]] == [each["seed"] for each in before["pictures"]]
         for path in lost:
             (folder / path.name).unlink()
+
+
+def test_its_upscale_rows_keep_their_sizes_and_a_jpg_name_becomes_a_jpeg(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    folder = shutil.copytree(SAMPLES / "upscales", tmp_path / "upscales")
+    for name in ("upscales.csv", "photo.png"):
+        shutil.copy(SAMPLES / name, tmp_path)
+    for _ in range(2):
+        assert main(["farm", "upscales.csv", "-o", "upscales", "--no-defaults", "--json"]) == 0
+        assert json.loads(capsys.readouterr().out)["drawn"] == 0
+        assert (folder / "own.png").read_bytes() == (SAMPLES / "upscales/own.png").read_bytes()
+        assert (Image.open(folder / "half.jpg").format, Image.open(folder / "half.jpg").size) == ("JPEG", (45, 35))
+        [earlier] = (folder / "earlier").iterdir()
+        assert earlier.read_bytes() == (SAMPLES / "upscales/half.jpg.png").read_bytes()
 
 
 def test_its_saved_defaults_and_wildcards_draw_the_same_picture(worker, home, monkeypatch):

@@ -8,7 +8,7 @@ import os
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 from sdnet.farm.jobfile import JobRow
@@ -60,11 +60,13 @@ class ExpandedRow(NamedTuple):
 def expand_row(row: JobRow, journal: Journal) -> ExpandedRow:
     """The journal supplies the random seeds that an earlier run drew for this row."""
     stem = key_name(journal.earlier_rules.output_in_keys(in_keys(row.output)))
+    first_key = partial(_first_key, stem=stem)
     overrides: dict[str, Any] = {}
     if relevant(row.options).mode == UPSCALE:
         # The flags that are meant for other rows must not repeat this one, nor change its key.
         asked = replace(relevant(row.options), seed=0)
-    elif begun := journal.earlier_rules.for_row(row, lambda options: _first_key(options, stem)):
+        asked = journal.earlier_rules.for_upscale(row, asked, first_key)
+    elif begun := journal.earlier_rules.for_row(row, first_key):
         asked, overrides = begun
     else:
         asked = row.options

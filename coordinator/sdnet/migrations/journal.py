@@ -20,7 +20,7 @@ import numpy as np
 
 from sdnet.context import warn
 from sdnet.migrations.prompts import VERSION_1_SYNTAX, needs_version_1_syntax, with_a1111_comments
-from sdnet.options import OptionError, Options
+from sdnet.options import UPSCALE_SIDES, OptionError, Options
 from sdnet.options.expansion import is_series
 from sdnet.pictures.reading import PictureError, opened
 from sdnet.sampling import SamplingError, find_sampler
@@ -181,17 +181,36 @@ class EarlierRules:
             )
         return Version1Row(options, overrides)
 
+    def for_upscale(self, row: RereadableRow, options: Options, first_key: Callable[[Options], str]) -> Options:
+        """Both versions ignored an upscale row's width and height, and the rows that they began go on doing so."""
+        cells = {name: getattr(row.options, side) for side, name in UPSCALE_SIDES.items()}
+        ignored: dict[str, Any] = {
+            name: None for name, cell in cells.items() if cell and cell == getattr(options, name)
+        }
+        if not ignored or not self._was_begun(first_key(unsized := replace(options, **ignored))):
+            return options
+        warn(
+            f"the sdnet that began {self._folder} ignored the width and height of a row that only upscales, "
+            "so its rows still do",
+            usage="give them upscale-width and upscale-height cells instead",
+        )
+        return unsized
+
     def for_picture(self, key: str, options: Options) -> Options:
         """The options with which to draw the picture that has this key in the journal."""
-        if "a1111_comments" in self._tables and self._query("SELECT 1 FROM a1111_comments WHERE request = ?", key):
-            return with_a1111_comments(options)
-        return options
+        return with_a1111_comments(options) if self._was_begun(key) else options
 
     def note_run_completed(self) -> None:
         """The whole job file has been drawn, so a row that the journal does not know is new from now on."""
         if self._last_of_version_1:
             last = "(SELECT coalesce(max(id), 0) FROM pictures)"
             self._query(f"UPDATE first_release SET last_picture = min(last_picture, {last})")
+
+    def _was_begun(self, key: str) -> bool:
+        """Whether version 1 or 2 began this picture."""
+        if "a1111_comments" not in self._tables:
+            return False
+        return bool(self._query("SELECT 1 FROM a1111_comments WHERE request = ?", key))
 
     def _began_in_version_1(self, key: str) -> bool:
         """A run that was stopped may have held any row."""

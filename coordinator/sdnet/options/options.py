@@ -141,13 +141,13 @@ class Options(OptionTable):
     def sized_by(self, given: Mapping[str, Any]) -> Options:
         """If nothing is drawn, a width or a height that was `given` for this very picture is the result's.
 
-        One that comes from defaults is meant for pictures that are drawn.
+        One that comes from defaults is meant for pictures that are drawn, and so is one that stands beside a scale.
         """
-        if not self.only_upscales:
-            return self
         own = {name for key, value in given.items() if (name := known_option(key)) and value is not None}
+        if not self.only_upscales or "upscale_scale" in own:
+            return self
         sides = {name: getattr(self, side) for side, name in UPSCALE_SIDES.items() if side in own and name not in own}
-        return self.updated(sides | {"upscale_scale": self.upscale_scale} if "upscale_scale" in own else sides)
+        return self.updated(sides)
 
     def _with_preprocess_placed(self, changes: dict[str, Any]) -> dict[str, Any]:
         """`preprocess` belongs to the ControlNets, or else to the references. With neither, it waits for the first."""

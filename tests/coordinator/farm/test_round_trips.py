@@ -44,10 +44,7 @@ def read_back(path, text):
 def test_any_options_survive_a_json_line(folder, options):
     row = {"prompt": ""} | to_json(options)
     found = read_back(folder / "jobs.jsonl", json.dumps(row))
-    if options.only_upscales and options.upscale_scale and (options.width or options.height):
-        assert "both say how large" in found.message
-    else:
-        assert found == options.sized_by(row)
+    assert found == options.sized_by(row)
 
 
 def fits_a_cell(value):
