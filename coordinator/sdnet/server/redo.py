@@ -108,6 +108,8 @@ class Redoer:
     def _wait(self, run: _Run) -> None:
         try:
             _, said = run.process.communicate()
+            if run.process.returncode < 0:  # such as by the system, for its memory
+                said += f"\nerror: the redo was ended by signal {-run.process.returncode}"
             self._library.follower.catch_up(run.folder.path)
             drawn = f"{self._done(run):,} of {len(run.rejects):,} redrawn."
             run.message = f"Stopped, with {drawn}" if run.stopped else drawn
