@@ -20,8 +20,8 @@ from typing import NamedTuple
 from sdnet.farm.journal import Journal, JournalError, Picture
 from sdnet.farm.listing import Listing
 from sdnet.farm.ownership import is_copy_of, is_plain_file, is_whole
-from sdnet.farm.verdicts import Verdicts, content_at
-from sdnet.library.marks import EARLIER, Verdict, changing_marks, content_id, content_id_of
+from sdnet.farm.verdicts import Verdicts
+from sdnet.library.marks import EARLIER, Verdict, changing_marks, content_at, content_id, content_id_of
 from sdnet_proto.errors import SdnetError
 from sdnet_proto.storage import partial_beside, write_atomically
 

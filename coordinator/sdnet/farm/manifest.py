@@ -16,7 +16,7 @@ from sdnet.farm.manifest_csv import write_csv
 from sdnet.farm.manifest_entry import JobFile, ManifestEntry, replacing
 from sdnet.farm.manifest_page import figure, is_page, page_start
 from sdnet.farm.ownership import head, own_name
-from sdnet.library.marks import Marks, Verdict, content_id_of, read_marks
+from sdnet.library.marks import Marks, Verdict, read_marks
 from sdnet_proto.errors import SdnetError
 from sdnet_proto.storage import locked
 
@@ -121,10 +121,7 @@ def _write_lists(
 
 
 def _with_verdict(entry: ManifestEntry, folder: Path, marks: Marks) -> ManifestEntry:
-    verdict = None
-    if entry.file in marks.verdicts and os.path.isfile(folder / entry.file):
-        with suppress(OSError):
-            verdict = marks.verdict(entry.file, content_id_of(folder / entry.file))
+    verdict = marks.verdict_on_file(folder, entry.file) if entry.file else None
     return entry if verdict == entry.verdict else replace(entry, verdict=verdict)
 
 

@@ -5,33 +5,36 @@ from __future__ import annotations
 import re
 import sqlite3
 import unicodedata
-from contextlib import suppress
 
 from sdnet.farm.columns import Columns, UnknownColumn, resembles, unknown_column
+from sdnet.farm.picture_names import file_type, without_ending
 from sdnet.options import OptionError, Options
-from sdnet.options.name_templates import MAX_NAME_BYTES, check_fields, escaped, fields_in, filled, partly_filled
+from sdnet.options.name_templates import (
+    MAX_NAME_BYTES,
+    UNSAFE_SIGN,
+    escaped,
+    fields_in,
+    filled,
+    is_field,
+    partly_filled,
+    similar_field,
+)
 from sdnet.options.values import shown
-from sdnet.pictures.writing import SUFFIXES
 
-_UNSAFE_SIGN = re.compile(r'[<>:"/\\|?*]')
 _HIDDEN_OR_DEVICE = re.compile(r"\.|(con|prn|aux|nul|com\d|lpt\d)(\.|$)", re.IGNORECASE)
 _PADDING = re.compile(r"(?<=[^{}]):0?[1-9]d?(?=\})")  # as in {number:03}
-_ENDING = re.compile(r"\.(png|jpe?g|webp)$", re.IGNORECASE)
 _CELL_BYTES = 120  # a longer cell is cut short
 
 
 def is_built_in_field(key: str) -> bool:
     """Whether a name can use this field without any column."""
-    with suppress(OptionError):
-        check_fields(f"{{{key}}}")
-        return True
-    return key == "line"
+    return key == "line" or is_field(key)
 
 
 def checked_name(value: object) -> str:
     """A name as the user wrote it, which may have fields."""
     name = str(value)
-    is_safe = name.isprintable() and not _UNSAFE_SIGN.search(_PADDING.sub("", name) if fields_in(name) else name)
+    is_safe = name.isprintable() and not UNSAFE_SIGN.search(_PADDING.sub("", name) if fields_in(name) else name)
     is_safe = is_safe and not _HIDDEN_OR_DEVICE.match(name) and not name.endswith((".", " "))
     if not (isinstance(value, str | int) and is_safe and len(name.encode()) <= MAX_NAME_BYTES):
         raise OptionError(f"output must be a plain file name such as house.png, with no folder, not {shown(value)}")
@@ -45,7 +48,7 @@ def name_template(name: str, columns: Columns, line: int, *, may_be_plain: bool)
     """
     keys = fields_in(name)
     unknown = [key for key in keys if key not in columns and not is_built_in_field(key)]
-    if may_be_plain and len(unknown) == len(keys) and not _UNSAFE_SIGN.search(name):
+    if may_be_plain and len(unknown) == len(keys) and not UNSAFE_SIGN.search(name):
         columns.unknown(unknown)
         return escaped(name)
     if unknown:
@@ -62,12 +65,9 @@ def name_template(name: str, columns: Columns, line: int, *, may_be_plain: bool)
 
 
 def _unknown_field(key: str, columns: Columns) -> UnknownColumn:
-    if not any(resembles(key, heading) for heading in columns.cells):
-        try:
-            check_fields(f"{{{key}}}")
-        except OptionError as error:
-            if error.problem.remedy.endswith("?"):  # it suggests a field such as {seed}
-                return UnknownColumn(*error.problem.cause, remedy=error.problem.remedy)
+    resembles_a_column = any(resembles(key, heading) for heading in columns.cells)
+    if not resembles_a_column and (meant := similar_field(key)):
+        return UnknownColumn(f"a file's name cannot use {{{key}}}", remedy=f"did you mean {{{meant}}}?")
     return unknown_column(key, columns.cells)
 
 
@@ -86,9 +86,8 @@ class TakenNames:
         """Take the name for this row, or say why not. A name that still has fields is settled by the farm."""
         if fields_in(template):
             return None
-        name = filled(template, options, number=1)
-        if not _ENDING.search(name):
-            name += SUFFIXES[options.output_format or "png"]
+        written = filled(template, options, number=1)
+        name = without_ending(written) + file_type(written, options).suffix
         # Windows and macOS take names that differ only in case, or in how an accent is stored, for one file.
         key = unicodedata.normalize("NFC", name).casefold()
         if earlier := self._db.execute("SELECT line FROM names WHERE name = ?", (key,)).fetchone():

@@ -3,19 +3,11 @@
 from __future__ import annotations
 
 import os
-from contextlib import suppress
 from pathlib import Path
 
 from sdnet.farm.journal import JournalError, Picture
-from sdnet.library.marks import MARKS, Marks, Verdict, content_id_of, read_marks
+from sdnet.library.marks import MARKS, Marks, Verdict, content_at, read_marks
 from sdnet_proto.errors import SdnetError
-
-
-def content_at(path: Path) -> str | None:
-    with suppress(OSError):
-        if os.path.isfile(path):
-            return content_id_of(path)
-    return None
 
 
 class Verdicts:
@@ -39,8 +31,7 @@ class Verdicts:
         return self._read[1]
 
     def of(self, name: str) -> Verdict | None:
-        by_content = self.marks.verdicts.get(name)
-        return by_content.get(content_at(self._folder / name) or "") if by_content else None
+        return self.marks.verdict_on_file(self._folder, name)
 
     def marked(self, verdict: Verdict) -> list[str]:
         names = [name for name, by_content in self.marks.verdicts.items() if verdict in by_content.values()]

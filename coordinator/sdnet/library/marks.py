@@ -10,7 +10,7 @@ import hashlib
 import json
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from enum import StrEnum
 from pathlib import Path
@@ -47,6 +47,14 @@ def content_id_of(path: Path) -> str:
         return content_id(file)
 
 
+def content_at(path: Path) -> str | None:
+    """The content id, or None if no file can be read there."""
+    with suppress(OSError):
+        if os.path.isfile(path):
+            return content_id_of(path)
+    return None
+
+
 def is_farm_folder(folder: Path) -> bool:
     return os.path.isfile(folder / JOURNAL)
 
@@ -64,6 +72,10 @@ class Marks:
 
     def verdict(self, name: str, content: str) -> Verdict | None:
         return self.verdicts.get(name, {}).get(content)
+
+    def verdict_on_file(self, folder: Path, name: str) -> Verdict | None:
+        """On whichever picture has this name now. The file is read only if the name has a verdict."""
+        return self.verdict(name, content_at(folder / name) or "") if self.verdicts.get(name) else None
 
     def set_verdict(self, name: str, content: str, verdict: Verdict | None) -> None:
         own = self.verdicts.setdefault(name, {})

@@ -14,10 +14,19 @@ from sdnet.options.options import FIELDS, Options, known_option
 from sdnet.text.wildcards import literal
 
 MAX_NAME_BYTES = 200
+UNSAFE_SIGN = re.compile(r'[<>:"/\\|?*]')  # Some system refuses each of these in a file's name.
 _SLUG_BYTES = 60
 _TOKEN = re.compile(r"\{\{|\}\}|\{([^{}|:]{1,100})(?::0?([1-9])d?)?\}")
-_UNSAFE = re.compile(r'[<>:"/\\|?*]')
 _OWN_FIELDS = ("number", "input", "date", "time")
+# The options that have one value for each picture.
+_OPTION_FIELDS = {
+    name: field
+    for name, field in FIELDS.items()
+    if field.can_vary
+    and field.kind in (FieldKind.VALUE, FieldKind.PROMPT, FieldKind.MODEL_FILE)
+    and not field.is_control_column
+    and not field.annotation.startswith("tuple")
+}
 
 
 def field_key(heading: str) -> str:
@@ -49,17 +58,22 @@ def partly_filled(template: str, given: Mapping[str, str]) -> str:
     return _TOKEN.sub(fill, template)
 
 
-def check_fields(template: str, columns: tuple[str, ...] = ()) -> None:
-    """Refuse a field that `filled` does not know. `columns` are further names to suggest."""
+def is_field(key: str) -> bool:
+    """Whether `filled` knows it."""
+    return key in _OWN_FIELDS or known_option(key) in _OPTION_FIELDS
+
+
+def similar_field(key: str) -> str | None:
+    names = [*_OWN_FIELDS, *(field.flag for field in _OPTION_FIELDS.values())]
+    return next(iter(difflib.get_close_matches(key, names, n=1)), None)
+
+
+def check_fields(template: str) -> None:
     for key in fields_in(template):
-        if key not in _OWN_FIELDS and known_option(key) not in _named_options():
-            names = [*columns, *_OWN_FIELDS, *(FIELDS[name].flag for name in _named_options())]
-            close = difflib.get_close_matches(key, names, n=1)
-            raise OptionError(
-                f"a file's name cannot use {{{key}}}",
-                field="output",
-                remedy=f"did you mean {{{close[0]}}}?" if close else "write {{ and }} for the braces themselves",
-            )
+        if not is_field(key):
+            meant = similar_field(key)
+            remedy = f"did you mean {{{meant}}}?" if meant else "write {{ and }} for the braces themselves"
+            raise OptionError(f"a file's name cannot use {{{key}}}", field="output", remedy=remedy)
 
 
 def filled(template: str, options: Options, *, number: int, source: str = "", when: datetime | None = None) -> str:
@@ -89,13 +103,6 @@ def slug(text: str) -> str:
     return words.encode()[:_SLUG_BYTES].decode(errors="ignore").rstrip("-")
 
 
-def _named_options() -> list[str]:
-    """The options that have one value for each picture."""
-    kinds = (FieldKind.VALUE, FieldKind.PROMPT, FieldKind.MODEL_FILE)
-    single = (field for field in FIELDS.values() if not field.annotation.startswith("tuple"))
-    return [field.name for field in single if field.can_vary and field.kind in kinds and not field.is_control_column]
-
-
 def _option_value(options: Options, key: str) -> str:
     field = FIELDS[known_option(key) or ""]
     value = options.main_file if field.name == "model" else getattr(options, field.name)
@@ -110,5 +117,5 @@ def _option_value(options: Options, key: str) -> str:
 
 def _as_part(value: str, digits: str | None) -> str:
     """No value can lead out of the folder, or make a name that Windows refuses."""
-    part = "".join(each if each.isprintable() else " " for each in _UNSAFE.sub("-", value)).strip()
+    part = "".join(each if each.isprintable() else " " for each in UNSAFE_SIGN.sub("-", value)).strip()
     return part.zfill(int(digits)) if digits and part.isdigit() else part
